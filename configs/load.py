@@ -1,0 +1,132 @@
+"""From a recipe or a YAML file, and dotted overrides, to a checked `Config`.
+
+YAML gives only the structure. Scalars stay text until the schema converts them, so `1e-4` is a number where
+a number is due, and `12:00:00` or `no` stays text where text is due.
+"""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config, Section
+
+RECIPES = Path(__file__).parent / "recipes"
+NULLS = ("", "~", "null", "Null", "NULL")
+HINTS = {"data.train": "; make shards with `longcarry shard INPUT --out DIR --tokenizer NAME` and pass data.train=DIR"}
+
+Tree = dict[str, Any]
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
+    """`source` is a recipe's name or a YAML file; each override is `dotted.key=value`."""
+    path = _locate(source, Path())
+    tree = {"run_dir": f"runs/{path.stem}"} | _read(path, seen=())
+    for override in overrides:
+        tree = _merge(tree, _parse_override(override))
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(detail) for detail in error.errors())) from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _locate(source: str, folder: Path) -> Path:
+    if (path := folder / Path(source).expanduser()).is_file():
+        return path
+    if source in recipe_names():
+        return RECIPES / f"{source}.yaml"
+    raise UserError(f"{source} is neither a file nor a recipe; the recipes are {', '.join(recipe_names())}")
+
+
+def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
+    if path.resolve() in seen:
+        raise UserError(f"{path} is its own base")
+    tree = _parse(path.read_bytes(), str(path))
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold keys and values, such as `base: tiny`")
+    if (base := tree.pop("base", None)) is None:
+        return tree
+    return _merge(_read(_locate(str(base), path.parent), (*seen, path.resolve())), tree)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    def build(node: yaml.Node, prefix: str) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.style is None and node.value in NULLS else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, prefix) for item in node.value]
+        tree = {}
+        for key, value in node.value:
+            if (name := str(key.value)) in tree:
+                raise UserError(f"{origin}, line {key.start_mark.line + 1}: {prefix}{name} is given twice")
+            tree[name] = build(value, f"{prefix}{name}.")
+        return tree
+
+    try:
+        root = yaml.compose(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+    return root and build(root, "")
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not (key and equals and text):
+        raise UserError(f"an override is key=value, such as train.steps=100 or model.dsrn=null; got {override!r}")
+    value = _parse(text, key) if text[0] in "[{" or text in NULLS else text
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def _merge(base: Any, over: Any) -> Any:
+    if isinstance(base, dict) and isinstance(over, dict):
+        return base | {key: _merge(base.get(key), value) for key, value in over.items()}
+    return over
+
+
+def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from all_keys(kind, f"{prefix}{name}.")
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(map(str, error["loc"]))
+    match error["type"]:
+        case "extra_forbidden":
+            return _explain_unknown(key)
+        case "missing":
+            return f"{key} is required{HINTS.get(key, '')}"
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}"
+        case "model_type":
+            return f"{key} is a section with keys of its own, not the value {error['input']!r}"
+    return f"{key}: {error['msg']}, not {'null' if error['input'] is None else repr(error['input'])}"
+
+
+def _explain_unknown(key: str) -> str:
+    known = list(all_keys())
+    if key in known:
+        return f"{key}: in a YAML file, nest the parts of a dotted key"
+    section, _, name = key.rpartition(".")
+    close = [other for other in known if other.rpartition(".")[2] == name] or get_close_matches(key, known, 1, 0.8)
+    if close:
+        return f"unknown key {key}; did you mean {' or '.join(close)}?"
+    siblings = [other for other in known if other.rpartition(".")[0] == section]
+    return f"unknown key {key}; the keys there are {', '.join(siblings)}"

@@ -1,0 +1,171 @@
+"""Every key of a run's configuration. docs/configuration.md says what each one does."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+BUILT_IN_CORPUS = "python-stdlib"
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DSRNConfig(Section):
+    stride: PositiveInt = 4
+    state_dim: PositiveInt = 512
+    gate_bias_init: float = 1.0
+    half_life: tuple[PositiveFloat, PositiveFloat] | None = None
+
+    @model_validator(mode="after")
+    def _one_initialisation(self) -> Self:
+        if self.half_life and self.half_life[0] > self.half_life[1]:
+            raise ValueError("half_life is [shortest, longest]; swap its two values")
+        if self.half_life and self.gate_bias_init != 1.0:
+            raise ValueError("half_life replaces gate_bias_init; set model.dsrn.half_life=null to use gate_bias_init")
+        return self
+
+
+class MoDAConfig(Section):
+    linear: bool = True
+    depth: bool = True
+    depth_kv_heads: PositiveInt = 2
+    softcap: PositiveFloat | None = None
+
+
+class ModelConfig(Section):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt
+    rope_theta: PositiveFloat = 10_000.0
+    rms_norm_eps: PositiveFloat = 1e-6
+    attention_bias: bool = True
+    tie_word_embeddings: bool = True
+    eos_token_id: NonNegativeInt | None = None
+    window: PositiveInt = 2048
+    sinks: NonNegativeInt = 0
+    dsrn: DSRNConfig | None = None
+    moda: MoDAConfig | None = None
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def softcap(self) -> float | None:
+        return self.moda.softcap if self.moda else None
+
+    @property
+    def has_linear_path(self) -> bool:
+        return self.moda is not None and self.moda.linear
+
+    @property
+    def has_depth_path(self) -> bool:
+        return self.moda is not None and self.moda.depth and self.num_hidden_layers > 1
+
+    def has_injector(self, layer: int) -> bool:
+        return self.dsrn is not None and (layer + 1) % self.dsrn.stride == 0
+
+    @model_validator(mode="after")
+    def _shapes_fit(self) -> Self:
+        heads = self.num_attention_heads
+        if self.hidden_size % (2 * heads):
+            raise ValueError(
+                f"hidden_size {self.hidden_size} does not split into num_attention_heads={heads} heads of even width; "
+                f"use a multiple of {2 * heads}"
+            )
+        shared = {"num_key_value_heads": self.num_key_value_heads}
+        if self.moda and self.moda.depth:
+            shared["moda.depth_kv_heads"] = self.moda.depth_kv_heads
+        for key, count in shared.items():
+            if heads % count:
+                divisors = [n for n in range(1, heads + 1) if heads % n == 0]
+                raise ValueError(f"{key}={count} must divide num_attention_heads={heads}; use one of {divisors}")
+        if self.dsrn and self.dsrn.stride > self.num_hidden_layers:
+            raise ValueError(
+                f"dsrn.stride={self.dsrn.stride} leaves no injector in {self.num_hidden_layers} layers; "
+                f"use at most {self.num_hidden_layers}, or model.dsrn=null"
+            )
+        return self
+
+
+class DataConfig(Section):
+    train: Name
+    validation: Name | None = None
+    tokenizer: Name | None = None
+    lanes: PositiveInt
+    chunk: PositiveInt
+    chunks_per_step: PositiveInt = 1
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.lanes * self.chunks_per_step * self.chunk
+
+
+class TrainConfig(Section):
+    steps: PositiveInt
+    micro_batch: PositiveInt = 1
+    carry: Literal["detached", "none"] = "detached"
+    zero: Annotated[int, Field(ge=1, le=3)] = 1
+    offload_optimizer: bool = False
+    precision: Literal["bf16", "fp32"] = "bf16"
+    compile: bool | None = None
+    kernels: Literal["triton", "portable"] | None = None
+    activation_checkpointing: bool = False
+    max_skipped_steps: NonNegativeInt = 10
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegativeFloat = 3e-4
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.1
+    clip: PositiveFloat | None = 1.0
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    warmup_steps: NonNegativeInt = 0
+    decay_share: Share = 0.2
+    final_lr_share: Share = 0.1
+
+
+class EvalConfig(Section):
+    every: PositiveInt = 500
+    tokens: PositiveInt | None = 4_194_304
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 500
+    keep: PositiveInt = 3
+
+
+class LogConfig(Section):
+    deepspeed: bool = False
+    peak_tflops: PositiveFloat | None = None
+
+
+class Config(Section):
+    run_dir: Name
+    seed: NonNegativeInt = 0
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
