@@ -1,0 +1,40 @@
+"""The set of implementations that a model runs on."""
+
+from typing import NamedTuple
+
+from longcarry.kernels.depth_attention import DepthAttention
+from longcarry.kernels.depth_attention import portable as portable_depth
+from longcarry.kernels.linear_attention import LinearAttention
+from longcarry.kernels.linear_attention import portable as portable_linear
+from longcarry.kernels.scan import GatedScan
+from longcarry.kernels.scan import portable as portable_scan
+from longcarry.kernels.window_attention import WindowAttention
+from longcarry.kernels.window_attention import portable as portable_window
+
+
+class Kernels(NamedTuple):
+    gated_scan: GatedScan
+    linear_attention: LinearAttention
+    depth_attention: DepthAttention
+    window_attention: WindowAttention
+
+
+PORTABLE = Kernels(
+    portable_scan.gated_scan,
+    portable_linear.linear_attention,
+    portable_depth.depth_attention,
+    portable_window.window_attention,
+)
+
+
+def triton_kernels(device_type: str) -> Kernels:
+    """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and window attention stays portable."""
+    from longcarry.kernels.depth_attention.fused import depth_attention
+    from longcarry.kernels.linear_attention.fused import linear_attention
+    from longcarry.kernels.scan.fused import gated_scan
+
+    if device_type != "cuda":
+        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention)
+    from longcarry.kernels.window_attention.fused import window_attention
+
+    return Kernels(gated_scan, linear_attention, depth_attention, window_attention)

@@ -1,0 +1,106 @@
+"""Compare kernels with the portable back end, on the device and at the sizes of a run.
+
+GPU compilers have silently miscompiled kernels like these, and no check on another machine can see that.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from longcarry.configs.schema import ModelConfig
+from longcarry.kernels.backends import PORTABLE, Kernels
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+class Case(NamedTuple):
+    """One call of the operation that `Kernels` holds under this name."""
+
+    operation: str
+    arguments: tuple[Any, ...]
+
+
+def cases(
+    model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int = 200, seed: int = 0
+) -> Iterator[Case]:
+    """A call for each kernel binary that this model uses, on one unbroken row and one row of short documents."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    def wide(*shape: int) -> Tensor:
+        return normal(*shape, dtype=torch.float32)
+
+    def some_starts(count: int) -> Tensor:
+        return (torch.rand(2, count, generator=generator) < torch.tensor([[0], [0.04]])).to(device)
+
+    heads, groups, width = model.num_attention_heads, model.num_key_value_heads, model.head_dim
+    starts = some_starts(length)
+    if model.dsrn:
+        for channels, slow in ((model.hidden_size, False), (model.dsrn.state_dim, True)):
+            logits, values = normal(2, length, channels), normal(2, length, channels)
+            surprise = (wide(2, length).abs(), wide(channels).abs()) if slow else (None, None)
+            yield Case("gated_scan", (logits, values, 2 * wide(channels) - 3, starts, wide(2, channels), *surprise))
+    if model.has_linear_path:
+        sums = 8 * wide(2, groups, width + 1, width)
+        sums[:, :, -1].abs_()
+        qkv = (normal(2, length, count, width) for count in (heads, groups, groups))
+        yield Case("linear_attention", (*qkv, starts, sums))
+    if model.moda and model.has_depth_path:
+        deepest = model.num_hidden_layers - 1
+        for depth in sorted({min(2**power, deepest) for power in range(4, 5 + deepest.bit_length())}):
+            kv = (normal(depth, 2, length, model.moda.depth_kv_heads, width) for _ in range(2))
+            yield Case("depth_attention", (2 * normal(2, length, heads, width), *kv, model.softcap))
+    t = torch.arange(2 * length, device=device)
+    first = torch.where(some_starts(len(t)), t + model.window, t + 1).cummax(1).values
+    kv = (normal(2, model.window + len(t), groups, width) for _ in range(2))
+    yield Case("window_attention", (2 * normal(2, len(t), heads, width), *kv, first, model.softcap))
+
+
+def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:
+    if case.operation == "window_attention":
+        q, k, v, first, softcap = case.arguments
+        mask = kernels.window_attention.mask(first, k.shape[1] - q.shape[1])
+        return kernels.window_attention.attend(q, k, v, mask, softcap)
+    outputs = getattr(kernels, case.operation)(*case.arguments)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def results(kernels: Kernels, case: Case, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Every output, then every input's gradient under fixed cotangents. `dtype` converts the inputs first."""
+
+    def leaf(x: Any) -> Any:
+        return x.detach().to(dtype or x.dtype).requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
+
+    arguments = tuple(map(leaf, case.arguments))
+    outputs = call(kernels, case._replace(arguments=arguments))
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
+    leaves = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
+    return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, cotangents)]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """‖actual - expected‖ / ‖expected‖; infinite if either holds a value that is not finite."""
+    error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
+    return error.item() if error.isfinite() else float("inf")
+
+
+def faults(kernels: Kernels, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> dict[str, str]:
+    """What is wrong, by operation. Empty if every output and gradient agrees with the portable back end in fp32."""
+    found = {}
+    for case in cases(model, dtype, device):
+        if getattr(kernels, case.operation) is getattr(PORTABLE, case.operation):
+            continue
+        try:
+            actual = results(kernels, case)
+        except Exception as error:  # whatever a compiler raises, the portable back end can still run
+            found[case.operation] = f"failed with {type(error).__name__}: {error}"
+            continue
+        worst = max(map(relative_error, actual, results(PORTABLE, case, torch.float32)))
+        if worst > TOLERANCE[dtype]:
+            found[case.operation] = f"is off by {worst:.1e}, where {TOLERANCE[dtype]:.0e} is allowed"
+    return found

@@ -1,0 +1,16 @@
+"""Each token's softmax attention over its own earlier layers.
+
+    out_t = Σ_i softmax_i(cap(q_t·k_{i,t} / √d)) v_{i,t}
+
+q        [B, T, H, d]
+k, v     [L, B, T, G, d]: one entry an earlier layer; each of the G heads serves H / G consecutive query heads
+softcap  see `kernels.softcap.cap`
+
+Returns out, shaped and typed as q. No token sees another, so there are no starts and no state.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+DepthAttention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]

@@ -1,0 +1,190 @@
+"""The Triton kernels of linear attention.
+
+All but `carry_sums` give one program a tile of tokens and a key/value head, whose query heads it visits in turn.
+No result of a `tl.dot` is transposed: that has been miscompiled on Hopper, so such products are computed directly.
+"""
+
+import triton
+import triton.language as tl
+
+from longcarry.kernels import linear_attention
+from longcarry.kernels.triton_math import dot
+
+EPS = tl.constexpr(linear_attention.EPS)
+
+
+@triton.jit
+def _locate(starts: tl.tensor, T: tl.int32, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This tile's tokens, which of them exist, and their documents, 0 being one begun before the tile."""
+    tiles = tl.cdiv(T, TILE)
+    t = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    token = (tl.program_id(0) // tiles).to(tl.int64) * T + t
+    return token, t < T, tl.cumsum(tl.load(starts + token, t < T, 0).to(tl.int32), 0)
+
+
+@triton.jit
+def _cells(vector: tl.tensor, present: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Offsets and mask of the given D-wide vectors."""
+    column = tl.arange(0, BLOCK)[None, :]
+    return vector[:, None] * D + column, present[:, None] & (column < D)
+
+
+@triton.jit
+def _phi(x: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    raw = tl.load(x + at, inside, 0.0)
+    wide = raw.to(tl.float32)
+    return tl.where(inside, tl.where(wide > 0, wide + 1, tl.exp(wide)), 0.0).to(raw.dtype)
+
+
+@triton.jit
+def _sums_at(sums: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Pointers and masks of this program's matrix and normaliser."""
+    base = sums + (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * ((D + 1) * D)
+    index = tl.arange(0, BLOCK)
+    at, inside = _cells(index, index < D, D, BLOCK)
+    return base + at, inside, base + D * D + index, index < D
+
+
+@triton.jit
+def _load_sums(sums: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    matrix, in_matrix, normaliser, in_normaliser = _sums_at(sums, D, BLOCK)
+    return tl.load(matrix, in_matrix, 0.0), tl.load(normaliser, in_normaliser, 0.0)[None, :]
+
+
+@triton.jit
+def _store_sums(
+    sums: tl.tensor, matrix: tl.tensor, normaliser: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    matrix_at, in_matrix, normaliser_at, in_normaliser = _sums_at(sums, D, BLOCK)
+    tl.store(matrix_at, matrix, in_matrix)
+    tl.store(normaliser_at, normaliser, in_normaliser)
+
+
+@triton.jit
+def _sees(query_document: tl.tensor, key_document: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    return (query_document == key_document) & (key <= query)
+
+
+@triton.jit(do_not_specialize=["T"])
+def tile_sums(
+    k: tl.tensor, v: tl.tensor, starts: tl.tensor, added: tl.tensor, resets: tl.tensor,
+    T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """What each tile's last document adds to the sums, and whether the tile holds a start."""
+    token, present, document = _locate(starts, T, TILE)
+    last = tl.max(document, 0)
+    at, inside = _cells(token * G + tl.program_id(1), present & (document == last), D, BLOCK)
+    keys = _phi(k, at, inside)
+    _store_sums(added, dot(tl.trans(tl.load(v + at, inside, 0.0)), keys), tl.sum(keys.to(tl.float32), 0), D, BLOCK)
+    tl.store(resets + tl.program_id(0), last, tl.program_id(1) == 0)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def carry_sums(
+    added: tl.tensor, resets: tl.tensor, first: tl.tensor, entering: tl.tensor, last: tl.tensor,
+    tiles: tl.int32, SIZE: tl.constexpr, BLOCK: tl.constexpr, BACKWARDS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Walk a row's tiles, noting the running sums with which each is entered. Backwards, these are gradients."""
+    row = tl.program_id(1).to(tl.int64)
+    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    carry = tl.load(first + row * SIZE + cell, cell < SIZE, 0.0)
+    for step in tl.range(0, tiles, num_stages=4):
+        tile = row * tiles + (tiles - 1 - step if BACKWARDS else step)
+        tl.store(entering + tile * SIZE + cell, carry, cell < SIZE)
+        carry = tl.where(tl.load(resets + tile) > 0, 0.0, carry) + tl.load(added + tile * SIZE + cell, cell < SIZE, 0.0)
+    tl.store(last + row * SIZE + cell, carry, cell < SIZE)
+
+
+@triton.jit(do_not_specialize=["T"])
+def tile_outputs(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, before: tl.tensor,
+    out: tl.tensor, denominators: tl.tensor,
+    T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, present, document = _locate(starts, T, TILE)
+    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
+    at, inside = _cells(group, present, D, BLOCK)
+    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    matrix, normaliser = _load_sums(before, D, BLOCK)
+    matrix = matrix.to(keys.dtype)
+    for member in range(R):
+        head = group * R + member
+        at, inside = _cells(head, present, D, BLOCK)
+        queries = _phi(q, at, inside)
+        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        weights = tl.where(seen, dot(queries, tl.trans(keys)), 0.0).to(keys.dtype)
+        carried = tl.where(document == 0, tl.sum(queries.to(tl.float32) * normaliser, 1), 0.0)
+        denominator = tl.sum(weights.to(tl.float32), 1) + carried + EPS
+        numerator = tl.where(document[:, None] == 0, dot(queries, tl.trans(matrix)), 0.0) + dot(weights, values)
+        tl.store(out + at, numerator / denominator[:, None], inside)
+        tl.store(denominators + head, denominator, present)
+
+
+@triton.jit
+def _d_numerator(
+    d_out: tl.tensor, denominators: tl.tensor, head: tl.tensor, present: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    raw = tl.load(d_out + at, inside, 0.0)
+    return (raw.to(tl.float32) / tl.load(denominators + head, present, 1.0)[:, None]).to(raw.dtype)
+
+
+@triton.jit(do_not_specialize=["T"])
+def query_gradients(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, before: tl.tensor, out: tl.tensor,
+    denominators: tl.tensor, d_out: tl.tensor, d_q: tl.tensor, d_denominators: tl.tensor, d_before: tl.tensor,
+    T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Also the gradient that the tile's own queries send to the sums that entered it."""
+    token, present, document = _locate(starts, T, TILE)
+    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
+    at, inside = _cells(group, present, D, BLOCK)
+    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    matrix, normaliser = _load_sums(before, D, BLOCK)
+    matrix = matrix.to(keys.dtype)
+    d_matrix, d_normaliser = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for member in range(R):
+        head = group * R + member
+        at, inside = _cells(head, present, D, BLOCK)
+        d_numerator = _d_numerator(d_out, denominators, head, present, at, inside)
+        d_denominator = -tl.sum(d_numerator.to(tl.float32) * tl.load(out + at, inside, 0.0).to(tl.float32), 1)
+        tl.store(d_denominators + head, d_denominator, present)
+
+        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        d_weights = tl.where(seen, dot(d_numerator, tl.trans(values)) + d_denominator[:, None], 0.0).to(keys.dtype)
+        carried = dot(d_numerator, matrix) + d_denominator[:, None] * normaliser
+        d_queries = tl.where(document[:, None] == 0, carried, 0.0) + dot(d_weights, keys)
+        queries = _phi(q, at, inside)
+        tl.store(d_q + at, d_queries * tl.minimum(queries.to(tl.float32), 1.0), inside)  # φ' = min(φ, 1)
+
+        queries = tl.where(document[:, None] == 0, queries, 0.0).to(keys.dtype)
+        d_matrix += dot(tl.trans(d_numerator), queries)
+        d_normaliser += tl.sum(queries.to(tl.float32) * d_denominator[:, None], 0)
+    _store_sums(d_before, d_matrix, d_normaliser, D, BLOCK)
+
+
+@triton.jit(do_not_specialize=["T"])
+def key_value_gradients(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, denominators: tl.tensor, d_out: tl.tensor,
+    d_denominators: tl.tensor, d_after: tl.tensor, d_k: tl.tensor, d_v: tl.tensor,
+    T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    token, present, document = _locate(starts, T, TILE)
+    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
+    at, inside = _cells(group, present, D, BLOCK)
+    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    d_matrix, d_normaliser = _load_sums(d_after, D, BLOCK)
+    d_matrix = d_matrix.to(keys.dtype)
+    lasts = (document == tl.max(document, 0))[:, None]
+    d_keys = tl.where(lasts, dot(values, d_matrix) + d_normaliser, 0.0)
+    d_values = tl.where(lasts, dot(keys, tl.trans(d_matrix)), 0.0)
+    for member in range(R):
+        head = group * R + member
+        head_at, head_inside = _cells(head, present, D, BLOCK)
+        queries = _phi(q, head_at, head_inside)
+        d_numerator = _d_numerator(d_out, denominators, head, present, head_at, head_inside)
+        seen = _sees(document[None, :], document[:, None], index[None, :], index[:, None])  # keys by queries
+        d_values += dot(tl.where(seen, dot(keys, tl.trans(queries)), 0.0).to(keys.dtype), d_numerator)
+        d_weights = dot(values, tl.trans(d_numerator)) + tl.load(d_denominators + head, present, 0.0)[None, :]
+        d_keys += dot(tl.where(seen, d_weights, 0.0).to(keys.dtype), queries)
+    tl.store(d_k + at, d_keys * tl.minimum(keys.to(tl.float32), 1.0), inside)
+    tl.store(d_v + at, d_values, inside)

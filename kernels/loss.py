@@ -1,0 +1,59 @@
+"""The output projection and the cross-entropy together, over tiles of tokens, so that all logits never exist."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE = {"cpu": 256, "cuda": 2048}  # tokens: near a CPU's cache, and enough to fill a GPU's matrix product
+
+
+def _tile_loss(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
+    """The summed loss of a tile, and its gradient by the logits."""
+    counted, target = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
+    log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    loss = -log_p.gather(1, target).masked_fill(~counted, 0).sum()
+    if not with_gradient:
+        return loss, None
+    is_target = torch.arange(logits.shape[1], device=logits.device) == target
+    return loss, log_p.exp_().sub_(is_target.to(log_p.dtype)).masked_fill_(~counted, 0).to(logits.dtype)
+
+
+@cache
+def _compiled_tile_loss() -> Any:
+    return torch.compile(_tile_loss, fullgraph=True, dynamic=False)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each tile's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learning: bool, compiled: bool) -> Tensor:
+        tile_loss = _compiled_tile_loss() if compiled else _tile_loss
+        tile, wide = TILE.get(x.device.type, TILE["cuda"]), torch.promote_types(x.dtype, torch.float32)
+        d_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
+        d_weight = torch.zeros_like(weight, dtype=wide) if learning and ctx.needs_input_grad[1] else None
+        losses = []
+        for begin in range(0, len(x), tile):
+            rows = slice(begin, begin + tile)
+            loss, d_logits = tile_loss(x[rows] @ weight.T, targets[rows], learning)
+            losses.append(loss)
+            if d_x is not None:
+                torch.mm(d_logits, weight, out=d_x[rows])
+            if d_weight is not None:
+                d_weight += d_logits.T @ x[rows]
+        ctx.save_for_backward(d_x, d_weight)
+        ctx.dtype = x.dtype
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        # Scaled in fp32: rounding the scale itself to bf16 would bias every gradient the same way.
+        grads = (None if grad is None else (grad.to(scale.dtype) * scale).to(ctx.dtype) for grad in ctx.saved_tensors)
+        return *grads, None, None, None
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
+    """Σ cross-entropy(x Wᵀ, target) in fp32, for x [..., D] and weight [V, D]. A negative target is masked."""
+    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled(), compiled)

@@ -1,0 +1,19 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHARED_MEMORY = 99 * 1024  # what a block can have on the smallest of these architectures' cards
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_at_every_recipes_shapes_without_spills(architecture):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("ahead_of_time.py")
+    output = subprocess.check_output([sys.executable, script, str(architecture)], env=environment, text=True)
+    binaries = [json.loads(line) for line in output.splitlines()]
+    assert len({binary["kernel"] for binary in binaries}) == 9
+    assert [binary for binary in binaries if binary["spilled"] or binary["shared"] > SHARED_MEMORY] == []

@@ -1,0 +1,48 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from longcarry.kernels.checks import relative_error
+from longcarry.kernels.loss import TILE, linear_cross_entropy
+from tests.support import DEVICE
+
+TOKENS, VOCABULARY = 2 * TILE[DEVICE.type] + 7, 300
+
+
+def inputs(dtype):
+    torch.manual_seed(0)
+    x, weight = torch.randn(1, TOKENS, 16), torch.randn(VOCABULARY, 16)
+    targets = torch.randint(VOCABULARY, (1, TOKENS)).masked_fill(torch.rand(1, TOKENS) < 0.2, -100)
+    return x.to(DEVICE, dtype).requires_grad_(), (weight / 2).to(DEVICE, dtype).requires_grad_(), targets.to(DEVICE)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
+def test_loss_and_gradients_match_torch(dtype, tolerance, compiled):
+    x, weight, targets = inputs(dtype)
+    actual = linear_cross_entropy(x, weight, targets, compiled)
+    expected = F.cross_entropy(x[0].double() @ weight.double().T, targets[0], reduction="sum")
+    results = ([loss, *torch.autograd.grad(loss / 37, (x, weight))] for loss in (actual, expected))
+    assert max(map(relative_error, *results)) < tolerance
+
+
+def test_masked_targets_give_no_loss_and_no_gradient():
+    x, weight, targets = inputs(torch.float32)
+    loss = linear_cross_entropy(x, weight, torch.full_like(targets, -100))
+    assert loss == 0
+    assert not any(grad.any() for grad in torch.autograd.grad(loss, (x, weight)))
+
+
+def test_no_tensor_holds_more_than_a_tile_of_logits():
+    sizes = []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.append(result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    with Sizes():
+        linear_cross_entropy(*inputs(torch.float32)).backward()
+    assert max(sizes) == TILE[DEVICE.type] * VOCABULARY

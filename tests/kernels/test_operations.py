@@ -1,0 +1,109 @@
+"""Each operation on each back end against its oracle: outputs, outgoing state and every gradient."""
+
+import pytest
+import torch
+
+from longcarry.kernels import checks
+from longcarry.kernels.backends import Kernels
+from longcarry.kernels.checks import relative_error
+from longcarry.kernels.window_attention import WindowAttention
+from tests import oracles
+from tests.support import BACKENDS, DEVICE, each_backend, each_backend_and_precision, shape
+
+ORACLE = Kernels(
+    oracles.gated_scan,
+    oracles.linear_attention,
+    oracles.depth_attention,
+    WindowAttention(lambda first, carried: first, oracles.window_attention),
+)
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+RECURRENT = ["gated_scan", "linear_attention"]
+STARTS, STATE = 3, 4  # their places among the arguments of both
+# Three query heads a group, and widths that fill no block.
+ODD = shape(hidden_size=144, num_attention_heads=6, num_key_value_heads=2, moda={"depth_kv_heads": 2}, dsrn=None)
+NARROW = shape(hidden_size=20, num_attention_heads=1, dsrn={"stride": 1, "state_dim": 5})
+
+
+@pytest.fixture(autouse=True)
+def fresh_buffers_hold_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def cases(operation, dtype, length, model=None):
+    model = model or (NARROW if operation == "gated_scan" else ODD)
+    return [case for case in checks.cases(model, dtype, DEVICE, length) if case.operation == operation]
+
+
+def replace(case, place, value):
+    return case._replace(arguments=(*case.arguments[:place], value, *case.arguments[place + 1 :]))
+
+
+def assert_matches_oracle(backend, dtype, case):
+    actual, expected = checks.results(BACKENDS[backend], case), checks.results(ORACLE, case, torch.float64)
+    errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+    assert max(errors) < TOLERANCE[dtype], errors
+
+
+@each_backend_and_precision
+@pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 150])
+@pytest.mark.parametrize("operation", RECURRENT)
+def test_recurrent_operations_match_their_oracles(backend, dtype, operation, length):
+    for case in cases(operation, dtype, length):
+        starts = case.arguments[STARTS].clone()
+        starts[1, [t for t in (1, 2, 63, 64, length - 1) if 0 < t < length]] = True  # twice running, at edges, last
+        assert_matches_oracle(backend, dtype, replace(case, STARTS, starts))
+
+
+@each_backend_and_precision
+@pytest.mark.parametrize(("layers", "softcap"), [(3, None), (17, 2.0), (24, None), (24, 2.0)])
+def test_depth_attention_matches_its_oracle(backend, dtype, layers, softcap):
+    model = shape(**ODD.model_dump() | {"num_hidden_layers": layers, "moda": {"softcap": softcap}})
+    for case in cases("depth_attention", dtype, 5, model):
+        assert_matches_oracle(backend, dtype, case)
+
+
+@each_backend_and_precision
+@pytest.mark.parametrize(("length", "window", "softcap"), [(1, 8, None), (150, 40, 2.0), (150, 384, None)])
+def test_window_attention_matches_its_oracle(backend, dtype, length, window, softcap):
+    model = shape(
+        hidden_size=96, num_attention_heads=6, num_key_value_heads=2, window=window, moda={"softcap": softcap}
+    )
+    (case,) = cases("window_attention", dtype, length, model)
+    assert_matches_oracle(backend, dtype, case)
+
+
+@each_backend
+@pytest.mark.parametrize("operation", RECURRENT)
+def test_a_start_clears_a_state_that_is_not_finite(backend, operation):
+    case = cases(operation, torch.float32, 70)[-1]
+    starts = torch.zeros_like(case.arguments[STARTS])
+    starts[0, 0] = starts[1, 5] = True
+    clean = replace(case, STARTS, starts)
+    poisoned = replace(clean, STATE, torch.full_like(case.arguments[STATE], torch.nan))
+    (out, state), (expected_out, expected_state) = (checks.call(BACKENDS[backend], c) for c in (poisoned, clean))
+    assert out[1, :5].isnan().all()
+    assert torch.equal(out[0], expected_out[0]) and torch.equal(out[1, 5:], expected_out[1, 5:])
+    assert torch.equal(state, expected_state)
+
+
+@each_backend
+@pytest.mark.parametrize("operation", [*RECURRENT, "depth_attention"])
+def test_strided_inputs_give_the_same_results(backend, operation):
+    case = cases(operation, torch.float32, 5)[-1]
+    strided = tuple(torch.stack([x, x], -1)[..., 0] if torch.is_tensor(x) else x for x in case.arguments)
+    results = (checks.results(BACKENDS[backend], c) for c in (case._replace(arguments=strided), case))
+    assert max(map(relative_error, *results)) < 1e-6
+
+
+def test_custom_operations_are_declared_truly():
+    from longcarry.kernels.linear_attention.fused import forward
+    from longcarry.kernels.window_attention.portable import attend
+
+    triton = BACKENDS["triton"]._replace(linear_attention=forward, window_attention=attend)
+    for case in checks.cases(NARROW, torch.float32, DEVICE, length=3):
+        arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.arguments]
+        utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
+        outcome = torch.library.opcheck(getattr(triton, case.operation), tuple(arguments), test_utils=utilities)
+        assert set(outcome.values()) == {"SUCCESS"}
