@@ -1,0 +1,1 @@
+"""The decoder, its memory and its carried state. Nothing here knows of ranks."""

@@ -1,0 +1,79 @@
+"""Qwen2's grouped-query attention, over a sliding window with sinks."""
+
+import torch
+from torch import Tensor, nn
+
+from longcarry.configs.schema import ModelConfig
+from longcarry.kernels.backends import Kernels
+from longcarry.kernels.softcap import cap
+from longcarry.model.block import Statistics
+from longcarry.model.moda import MoDA
+from longcarry.model.positions import Positions
+from longcarry.model.state import LayerState
+
+
+class Attention(nn.Module):
+    def __init__(self, model: ModelConfig, kernels: Kernels, with_depth: bool) -> None:
+        super().__init__()
+        self.kernels, self.head_dim, self.window, self.softcap = kernels, model.head_dim, model.window, model.softcap
+        width, shared_width = model.hidden_size, model.num_key_value_heads * model.head_dim
+        self.q_proj = nn.Linear(width, width, model.attention_bias)
+        self.k_proj = nn.Linear(width, shared_width, model.attention_bias)
+        self.v_proj = nn.Linear(width, shared_width, model.attention_bias)
+        self.o_proj = nn.Linear(width, width, bias=False)
+        self.moda = MoDA(model, kernels, with_depth) if model.has_linear_path or with_depth else None
+
+    def forward(
+        self, x: Tensor, at: Positions, state: LayerState, sources: Tensor | None
+    ) -> tuple[Tensor, LayerState, Statistics]:
+        q, k, v = (linear(x).unflatten(-1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        q_hat, k_hat = at.rotation.apply(q), at.rotation.apply(k)
+
+        (keys, next_keys), (values, next_values) = _slide(state.keys, k_hat, at), _slide(state.values, v, at)
+        out, lse = self.kernels.window_attention.attend(q_hat, keys, values, at.mask, self.softcap)
+        state = state._replace(keys=next_keys, values=next_values)
+
+        if at.sink_rotation is not None:
+            sink_keys, next_keys = _sinks(state.sink_keys, k_hat, at)
+            sink_values, next_values = _sinks(state.sink_values, v, at)
+            out = self._with_sinks(out, lse, at.sink_rotation.apply(q), sink_keys, sink_values, at.position)
+            state = state._replace(sink_keys=next_keys, sink_values=next_values)
+
+        statistics: Statistics = {}
+        if self.moda is not None:
+            out, sums, statistics = self.moda(x, out, q, q_hat, k_hat, v, at.starts, state.sums, sources)
+            state = state._replace(sums=sums)
+        return self.o_proj(out.flatten(2)), state, statistics
+
+    def _with_sinks(
+        self, out: Tensor, lse: Tensor, q: Tensor, keys: Tensor, values: Tensor, position: Tensor
+    ) -> Tensor:
+        """Widen the window's softmax by the sinks that have left it. The window counts as one key, scored `lse`."""
+        by_group = (keys.shape[3], -1)
+        scores = torch.einsum("btgrd,btsgd->btgrs", q.to(keys.dtype).unflatten(2, by_group), keys).flatten(2, 3)
+        in_window = torch.arange(keys.shape[2], device=q.device) > position[..., None, None] - self.window
+        scores = cap(scores * self.head_dim**-0.5, self.softcap).masked_fill(in_window, -torch.inf)
+        weights = torch.cat([lse[..., None], scores], -1).softmax(-1)
+        from_sinks = torch.einsum("btgrs,btsgd->btgrd", weights[..., 1:].unflatten(2, by_group), values).flatten(2, 3)
+        return (weights[..., :1] * out + from_sinks).to(out.dtype)
+
+
+def _slide(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
+    """The carried window followed by the chunk, and the window to carry on."""
+    window = carried.shape[1]
+    joined = torch.cat([carried.masked_fill(at.starts[:, :1, None, None], 0), new], 1)
+    age = torch.arange(window - 1, -1, -1, device=new.device)
+    return joined, joined[:, -window:].masked_fill((age > at.position[:, -1:])[..., None, None], 0)
+
+
+def _sinks(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
+    """Each token's sinks [B, T, sinks, G, d], zero where they are yet to come, and the sinks to carry on."""
+    count, length = carried.shape[1], new.shape[1]
+    sink, t = torch.arange(count, device=new.device), torch.arange(length, device=new.device)
+    in_chunk = (t - at.position)[..., None] + sink
+    index = torch.where(in_chunk < 0, sink, count + in_chunk.clamp(max=length - 1))
+    # In fp32, because a sink's gradient is a sum over a whole document.
+    pool = torch.cat([carried, new], 1).to(at.rotation.cos.dtype)
+    sinks = pool.gather(1, index.flatten(1)[..., None, None].expand(-1, -1, *new.shape[2:])).unflatten(1, (-1, count))
+    sinks = sinks.masked_fill((sink > at.position[..., None])[..., None, None], 0)
+    return sinks, sinks[:, -1].to(new.dtype, copy=True)

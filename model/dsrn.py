@@ -1,0 +1,51 @@
+"""The DSRN memory injector, after Echo-DSRN. docs/model.md has the equations, under the same names."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from longcarry.model.block import Block, Execution, Statistics, parameter, sample
+
+MAX_SQUARED_ERROR = 10.0
+
+
+class Injector(Block):
+    def __init__(self, width: int, state_dim: int, execution: Execution) -> None:
+        super().__init__(execution)
+        self.norm = parameter(width)
+        self.W_z, self.b_z = parameter(width, width), parameter(width)
+        self.W_r, self.b_r = parameter(width, width), parameter(width)
+        self.W_p = parameter(width, width)
+        self.W_g, self.b_g = parameter(state_dim, width), parameter(state_dim)
+        self.lambda_ = parameter(state_dim)
+        self.W_m, self.b_m = parameter(state_dim, width), parameter(state_dim)
+        self.W_read = parameter(width, state_dim)
+
+    def compute(self, x: Tensor, starts: Tensor, h_0: Tensor, c_0: Tensor) -> tuple[Tensor, Tensor, Tensor, Statistics]:
+        """Takes the residual stream x [B, T, D] and the two states before it; returns them as they are after."""
+        scan, wide = self.execution.kernels.gated_scan, h_0.dtype
+        n = F.rms_norm(x, x.shape[-1:], self.norm, 1e-6)
+        r = F.linear(n, self.W_r, self.b_r)
+        h, h_last = scan(F.linear(n, self.W_z), r, self.b_z.to(wide), starts, h_0, None, None)
+
+        h_before = torch.cat([h_0[:, None].to(h.dtype), h[:, :-1]], 1).masked_fill(starts[..., None], 0)
+        e = (x.to(wide) - F.linear(h_before, self.W_p)).square().clamp(max=MAX_SQUARED_ERROR).mean(-1)
+
+        g, b_g, sensitivity = F.linear(h, self.W_g), self.b_g.to(wide), F.softplus(self.lambda_.to(wide))
+        c, c_last = scan(g, F.linear(h, self.W_m, self.b_m), b_g, starts, c_0, e, sensitivity)
+
+        logit = sample(g) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
+        return x + F.linear(c, self.W_read), h_last, c_last, _statistics(sample(h), sample(c), sample(e), logit)
+
+
+def _statistics(h: Tensor, c: Tensor, e: Tensor, logit: Tensor) -> Statistics:
+    decay = F.softplus(logit).mean(1)  # -log(1 - g), by channel
+    return {
+        "h_norm": h.norm(dim=-1).mean(1),
+        "c_norm": c.norm(dim=-1).mean(1),
+        "gate": logit.sigmoid().mean((1, 2)),
+        "half_life": math.log(2) / decay.log().mean(1).exp(),
+        "surprise": e.mean(1),
+    }
