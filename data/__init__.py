@@ -1,0 +1,1 @@
+"""Shards, lanes and packing."""
