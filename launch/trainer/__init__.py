@@ -1,0 +1,1 @@
+"""Training on DeepSpeed ZeRO. `loop.train` is the way in."""

@@ -1,0 +1,133 @@
+"""The model and its optimizer under DeepSpeed, behind one interface for every ZeRO stage."""
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils as zero
+from torch import Tensor, nn
+
+from longcarry.configs.schema import Config
+from longcarry.data.batches import MicroBatch, pack
+from longcarry.launch.trainer.ranks import Ranks
+from longcarry.model.block import Block, Execution
+from longcarry.model.decoder import Decoder, Output
+from longcarry.model.state import State
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+MOMENTS = ("exp_avg", "exp_avg_sq")
+MAX_BUCKET = 100_000_000
+
+
+def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
+    # A bucket is allocated at every backward pass, so a small model gets a small one.
+    bucket = min(MAX_BUCKET, 64 * config.model.hidden_size**2)
+    partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
+    if config.train.zero == 3:
+        # Small parameters are partitioned too: a block gathers all of its own in one call anyway.
+        partitioning |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": bucket}
+    if config.train.offload_optimizer:
+        partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    return {
+        "train_micro_batch_size_per_gpu": rows,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.optimizer.clip or 0.0,
+        "bf16": {"enabled": config.train.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": partitioning,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
+    }
+
+
+class Engine:
+    """After building, `put` every weight and call `start`."""
+
+    def __init__(self, config: Config, execution: Execution, rows: int, ranks: Ranks) -> None:
+        self.config, self.rows, self.ranks = config, rows, ranks
+        self.dtype = DTYPES[config.train.precision]
+        settings = deepspeed_config(config, rows)
+        partitioned = config.train.zero == 3
+        with deepspeed.zero.Init(config_dict_or_path=settings) if partitioned else nullcontext():
+            self.model = Decoder(config.model, execution)
+        if partitioned:
+            zero.set_z3_leaf_modules(self.model, [Block])
+        self.parameters = dict(self.model.named_parameters())
+        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
+
+        # Norms, biases, lambda and the MoDA strengths are exactly the vectors.
+        matrices = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) > 1]
+        vectors = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) == 1]
+        groups = [{"params": matrices, "weight_decay": config.optimizer.weight_decay}, {"params": vectors}]
+        adamw = config.optimizer
+        self._adamw = torch.optim.AdamW(groups, adamw.lr, adamw.betas, adamw.eps, weight_decay=0.0, fused=True)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._adamw, config=settings)
+        # ZeRO 1 and 2 link their accessors to the moments after stepping the first group, and would miss the second.
+        for flat in (flat for group in self._adamw.param_groups for flat in group["params"]):
+            moments = {slot: torch.zeros_like(flat) for slot in MOMENTS}
+            self._adamw.state[flat] = {"step": flat.new_zeros(()), **moments}
+        self.updates = 0  # the steps that were not skipped
+
+    def zero_state(self) -> State:
+        return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
+
+    def forward(self, batch: MicroBatch, state: State) -> Output:
+        tokens, starts, targets = (self._to_device(torch.from_numpy(array)) for array in batch)
+        if self.config.train.carry == "none":
+            starts = F.pad(starts[:, 1:], (1, 0), value=True)
+        return self._deepspeed(tokens, starts, state, targets)
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        """Through pinned memory, so that the host does not wait for the work that is already queued."""
+        pinned = tensor.pin_memory() if self.ranks.device.type == "cuda" else tensor
+        return pinned.to(self.ranks.device, non_blocking=True)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
+        self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the mean over ranks
+
+    def step(self, lr: float) -> float:
+        """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
+        for group in self._adamw.param_groups:
+            group["lr"] = lr
+        self._deepspeed.step()
+        if not self._deepspeed.was_step_applied():
+            return math.nan
+        self.updates += 1
+        return float(self._deepspeed.get_global_grad_norm())
+
+    def start(self, updates: int) -> None:
+        """Take a step on filler at a rate of 0. It changes no weight, creates the optimizer's moments, copies the
+        fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
+        loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
+        assert loss is not None
+        self.backward(loss)
+        if self.step(0.0) != 0:
+            raise RuntimeError("a batch with no targets gave a gradient")
+        self.updates = updates
+        for state in self._adamw.state.values():
+            state["step"].fill_(updates)
+
+    def get(self, name: str, slot: str) -> Tensor:
+        """A parameter's fp32 "weight" or one of its `MOMENTS`, whole. All ranks must call it together."""
+        if slot == "weight":
+            return zero.safe_get_full_fp32_param(self.parameters[name])
+        return zero.safe_get_full_optimizer_state(self.parameters[name], slot)
+
+    def put(self, name: str, slot: str, value: Tensor) -> None:
+        """Keep this rank's part of a whole tensor. Moments exist only after `start`."""
+        parameter: nn.Parameter | Any = self.parameters[name]
+        set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        if self.config.train.zero == 3:
+            # The full setters fail on a parameter that does not divide by the ranks.
+            set_weight, set_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
+            size = parameter.ds_tensor.numel()
+            part = value.flatten()[self.ranks.rank * size :][:size]
+            value = F.pad(part, (0, size - len(part)))
+        if slot == "weight":
+            set_weight(parameter, value)
+        else:
+            set_moment(parameter, value, slot)

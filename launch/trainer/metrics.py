@@ -1,0 +1,81 @@
+"""Where a step's measurements go: metrics.jsonl, TensorBoard and the progress line."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from longcarry.launch.trainer.files import replace_durably
+
+SECONDS_BETWEEN_LINES = 10
+SPEED = ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")
+
+
+class Metrics:
+    """For the first rank. Whatever an earlier job logged after step `resumed` is dropped."""
+
+    def __init__(self, run_dir: Path, resumed: int, steps: int) -> None:
+        path = run_dir / "metrics.jsonl"
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        replace_durably(path, b"".join(lines[:resumed]))
+        self._file = path.open("a", encoding="utf-8")
+        self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=resumed + 1, flush_secs=20, max_queue=1000)
+        self._bar = None
+        if sys.stdout.isatty():
+            shape = "step {n}/{total} {bar} {desc}"
+            self._bar = tqdm(total=steps, initial=resumed, file=sys.stdout, bar_format=shape, dynamic_ncols=True)
+        self._steps, self._printed_at = steps, -math.inf
+        self._first: tuple[int, float] | None = None
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        finite = {name: value for name, value in values.items() if math.isfinite(value)}
+        self._file.write(json.dumps({"step": step} | {name: finite.get(name) for name in values}) + "\n")
+        self._file.flush()
+        for name, value in finite.items():
+            self._board.add_scalar(_tag(name), value, step)
+        self._show(step, values)
+
+    def flush(self) -> None:
+        self._board.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show(self, step: int, values: Mapping[str, float]) -> None:
+        now = time.monotonic()
+        line = f"loss {values['loss']:.4f}  {values['tokens_per_s']:,.0f} tokens/s"
+        if "mfu" in values:
+            line += f"  MFU {values['mfu']:.1%}"
+        if self._first is None:
+            self._first = step, now  # the first step warms up, so the pace is taken from its end
+        else:
+            pace = (now - self._first[1]) / (step - self._first[0])
+            line += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"
+        notes = f"  held-out loss {values['val_loss']:.4f}" if "val_loss" in values else ""
+        if not math.isfinite(values["grad_norm"]):
+            notes += "  SKIPPED: the gradient is not finite"
+        if self._bar is not None:
+            self._bar.set_description_str(line, refresh=False)
+            self._bar.update()
+        due = self._bar is None and (now - self._printed_at >= SECONDS_BETWEEN_LINES or step == self._steps)
+        if notes or due:
+            tqdm.write(f"step {step}/{self._steps}  {line}{notes}", file=sys.stdout)
+            sys.stdout.flush()
+            self._printed_at = now
+
+
+def _tag(name: str) -> str:
+    """TensorBoard makes a section of what comes before the first slash."""
+    if "/" in name:
+        part, quantity, layer = name.split("/")
+        return f"{part}_{quantity}/layer_{int(layer):02d}"
+    return f"speed/{name}" if name in SPEED else f"train/{name}"

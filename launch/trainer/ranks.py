@@ -1,0 +1,70 @@
+"""The process group, and the few collectives that the trainer itself needs."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor
+
+
+class Ranks(NamedTuple):
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def say(self, line: str) -> None:
+        if self.is_first:
+            print(line, flush=True)
+
+    def total(self, value: Tensor | float | list[float], op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """The sum over all ranks, in fp64. It stays on the device, so the host does not wait for it."""
+        total = torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True, copy=True)
+        dist.all_reduce(total, op)
+        return total
+
+    def largest(self, value: Tensor | float | list[float]) -> Tensor:
+        return self.total(value, dist.ReduceOp.MAX)
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def wait(self) -> None:
+        self.total(0).item()
+
+
+@contextmanager
+def join(chatter: bool = False) -> Iterator[Ranks]:
+    """Join the ranks that `launch.environment` has found."""
+    if chatter:
+        for log in (deepspeed.logger, *deepspeed.logger.handlers):
+            log.setLevel(logging.INFO)
+    accelerator = get_accelerator()
+    if accelerator.device_name() == "cpu":
+        # DeepSpeed would spend a minute compiling this for an inference all-reduce that training never calls.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    else:
+        # With --gpus-per-task=1, every task sees its own GPU as device 0.
+        os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
+        accelerator.set_device(int(os.environ["LOCAL_RANK"]))
+    backend = accelerator.communication_backend_name()
+    if os.environ["WORLD_SIZE"] == "1":
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # needs no port
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=chatter)
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), torch.device(accelerator.current_device_name()))
+    yield ranks
+    # Not after an exception: the other ranks may be inside a collective, and the launcher will end them.
+    ranks.wait()
+    dist.destroy_process_group()
