@@ -12,6 +12,11 @@ def dot_block(size: int) -> int:
     return max(16, triton.next_power_of_2(size))
 
 
+def has_warp_groups(tensor: torch.Tensor) -> bool:
+    """From Hopper on, matrix products read their operands from shared memory, which spares many registers."""
+    return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (9, 0)
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
     """On the first argument's GPU; left to itself, Triton takes the current one."""
     with torch.cuda.device_of(arguments[0]):
@@ -27,4 +32,4 @@ def tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """An fp32 result. fp32 operands keep their accuracy; Triton's default would round them to 10 bits."""
-    return tl.dot(a, b, input_precision="tf32x3")
+    return tl.dot(a, b, input_precision="ieee")

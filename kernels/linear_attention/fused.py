@@ -7,14 +7,16 @@ import triton
 from torch import Tensor
 
 from longcarry.kernels.linear_attention import tiles
-from longcarry.kernels.triton_math import dot_block, launch
+from longcarry.kernels.triton_math import dot_block, has_warp_groups, launch
 
 CARRY_BLOCK = 512
 
 
 def _tile(q: Tensor) -> int:
     """Tokens in a tile: the most at which no kernel spills registers."""
-    return 64 if q.element_size() == 2 and q.shape[3] <= 64 else 16
+    if q.element_size() > 2 or q.shape[3] > 64:
+        return 16
+    return 64 if has_warp_groups(q) else 32
 
 
 def _by_tile(kernel: Any, q: Tensor, k: Tensor, *tensors: Tensor) -> None:

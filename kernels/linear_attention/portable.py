@@ -1,3 +1,4 @@
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -40,4 +41,4 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tens
     total = (weights.flatten(3, 4) @ values).unflatten(3, by_head) + carried.masked_fill(document[:, :, None] != 0, 0)
     numerator, normaliser = total.split([width, 1], -1)
     out = (numerator / (normaliser + EPS)).permute(0, 1, 4, 2, 3, 5).reshape(rows, -1, heads, width)
-    return out[:, :length].to(q.dtype), before[:, -1].clone()
+    return out[:, :length].to(q.dtype), before[:, -1].clone(memory_format=torch.contiguous_format)

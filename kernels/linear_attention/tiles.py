@@ -111,11 +111,12 @@ def tile_outputs(
         head = group * R + member
         at, inside = _cells(head, present, D, BLOCK)
         queries = _phi(q, at, inside)
+        numerator = tl.where(document[:, None] == 0, dot(queries, tl.trans(matrix)), 0.0)
         seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
         weights = tl.where(seen, dot(queries, tl.trans(keys)), 0.0).to(keys.dtype)
         carried = tl.where(document == 0, tl.sum(queries.to(tl.float32) * normaliser, 1), 0.0)
         denominator = tl.sum(weights.to(tl.float32), 1) + carried + EPS
-        numerator = tl.where(document[:, None] == 0, dot(queries, tl.trans(matrix)), 0.0) + dot(weights, values)
+        numerator += dot(weights, values)
         tl.store(out + at, numerator / denominator[:, None], inside)
         tl.store(denominators + head, denominator, present)
 

@@ -18,4 +18,4 @@ def gated_scan(
         logits = torch.addcmul(logits, surprise[..., None], weight)
     keep = torch.sigmoid(-logits).masked_fill(starts[..., None], 0)
     states = recurrence(keep, torch.sigmoid(logits) * torch.tanh(values.to(state.dtype)), state)
-    return states[:, 1:].to(values.dtype), states[:, -1].clone()
+    return states[:, 1:].to(values.dtype), states[:, -1].clone(memory_format=torch.contiguous_format)

@@ -23,7 +23,7 @@ from longcarry.kernels import checks
 from longcarry.kernels.backends import triton_kernels
 
 
-def launches():
+def launches(architecture):
     """Run the real wrappers, forward and backward, and note each launch in place of making it."""
     noted = {}
 
@@ -39,7 +39,8 @@ def launches():
                 signature[parameter.name] = "i32"
         noted[repr((kernel.__name__, signature, constants, options))] = kernel, signature, constants, aligned, options
 
-    with mock.patch.object(JITFunction, "run", note):
+    on_hopper = mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", return_value=architecture >= 90)
+    with mock.patch.object(JITFunction, "run", note), on_hopper:
         for recipe in recipe_names():
             model = load_config(recipe, ["data.train=unused"]).model
             for dtype in (torch.bfloat16, torch.float32):
@@ -69,5 +70,5 @@ def resources(architecture, kernel, signature, constants, aligned, options):
 
 
 if __name__ == "__main__":
-    for launch in launches():
+    for launch in launches(int(sys.argv[1])):
         print(json.dumps(resources(int(sys.argv[1]), *launch)), flush=True)
