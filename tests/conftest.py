@@ -1,7 +1,10 @@
 import os
 
+import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tests.runs import write_run
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
@@ -10,3 +13,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch._dynamo.config.recompile_limit = 256  # the tests meet far more shapes than a run does
 torch.set_num_threads(1)  # tests run side by side
+
+
+@pytest.fixture(scope="session")
+def config_file(tmp_path_factory):
+    return write_run(tmp_path_factory.mktemp("data"))

@@ -1,0 +1,7 @@
+"""Imported once by the server that forks the tests' ranks, so that no rank pays seconds for these imports."""
+
+import os
+
+os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", OMP_NUM_THREADS="1")
+
+import longcarry.launch.trainer.loop  # noqa: F401
