@@ -17,7 +17,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, Section
 
 RECIPES = Path(__file__).parent / "recipes"
-NULLS = ("", "~", "null", "Null", "NULL")
+NULLS = ("~", "null", "Null", "NULL")
 HINTS = {"data.train": "; make shards with `longcarry shard INPUT --out DIR --tokenizer NAME` and pass data.train=DIR"}
 
 Tree = dict[str, Any]
@@ -70,8 +70,12 @@ def _parse(text: str | bytes, origin: str) -> Any:
             return [build(item, prefix) for item in node.value]
         tree = {}
         for key, value in node.value:
-            if (name := str(key.value)) in tree:
-                raise UserError(f"{origin}, line {key.start_mark.line + 1}: {prefix}{name} is given twice")
+            name, where = str(key.value), f"{origin}, line {key.start_mark.line + 1}"
+            if name in tree:
+                raise UserError(f"{where}: {prefix}{name} is given twice")
+            if isinstance(value, yaml.ScalarNode) and value.style is None and not value.value:
+                # YAML says null, but a section whose keys were all commented out would switch off in silence.
+                raise UserError(f"{where}: {prefix}{name} has no value; give one, or null, or remove the key")
             tree[name] = build(value, f"{prefix}{name}.")
         return tree
 
@@ -86,7 +90,7 @@ def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not (key and equals and text):
         raise UserError(f"an override is key=value, such as train.steps=100 or model.dsrn=null; got {override!r}")
-    value = _parse(text, key) if text[0] in "[{" or text in NULLS else text
+    value: Any = _parse(text, key) if text[0] in "[{" or text in NULLS else text
     for name in reversed(key.split(".")):
         value = {name: value}
     return value

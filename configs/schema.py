@@ -1,20 +1,20 @@
 """Every key of a run's configuration. docs/configuration.md says what each one does."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 BUILT_IN_CORPUS = "python-stdlib"
 
+
+def _with_exponent(value: Any) -> Any:
+    """So that a count can be typed as 1e6."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
+
+
+PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_with_exponent)]
+NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_with_exponent)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]

@@ -43,13 +43,15 @@ class Corpus:
         shard, low = self.manifest.shards[number], (span - self._first_span[number]) * self.span_tokens
         index = self._index(shard)
         first, stop = np.searchsorted(index[END], [low, low + self.span_tokens], side="right")
-        if first == stop:
+        # Whatever damage does to the search, some span takes each document, and its checksum then tells.
+        first, stop = first if low else 0, stop if span + 1 < self._first_span[number + 1] else shard.documents
+        if first >= stop:
             return []
         offsets, checksums = index[OFFSET, first:stop].tolist(), index[CRC, first:stop].tolist()
         lengths = np.diff(index[END, first:stop], prepend=index[END, first - 1] if first else 0) - 1
         sizes = (lengths * TOKEN.itemsize).tolist()
         with (self.folder / shard.file).open("rb") as file:
-            file.seek(offsets[0])
+            file.seek(min(max(0, offsets[0]), shard.bytes))
             data = memoryview(file.read(min(shard.bytes, max(0, offsets[-1] + sizes[-1] - offsets[0]))))
         documents = [data[offset - offsets[0] :][:size] for offset, size in zip(offsets, sizes, strict=True)]
         for column, (document, checksum) in enumerate(zip(documents, checksums, strict=True), first):

@@ -30,7 +30,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learning: bool, compiled: bool) -> Tensor:
-        tile_loss = _compiled_tile_loss() if compiled else _tile_loss
+        tile_loss: Any = _compiled_tile_loss() if compiled else _tile_loss
         tile, wide = TILE.get(x.device.type, TILE["cuda"]), torch.promote_types(x.dtype, torch.float32)
         d_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
         d_weight = torch.zeros_like(weight, dtype=wide) if learning and ctx.needs_input_grad[1] else None

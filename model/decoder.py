@@ -100,7 +100,8 @@ class Decoder(nn.Module):
         x = self.embed_tokens(tokens)
         at = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
         sources = x.new_empty(len(self.layers) - 1 if self.config.has_depth_path else 0, *x.shape)
-        carried, statistics = [], {}
+        carried = []
+        statistics: Statistics = {}
         for index, (layer, before) in enumerate(zip(self.layers, state.layers, strict=True)):
             # `.data` hides from autograd that later layers write to the buffer; they never touch this part.
             u = sources[:index].data if index and len(sources) else None

@@ -58,7 +58,7 @@ class State(NamedTuple):
         }
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "State":
-        layers = (layer._make(None if part is None else function(part) for part in layer) for layer in self.layers)
+        layers = (LayerState._make(x if x is None else function(x) for x in layer) for layer in self.layers)
         return State(function(self.position), tuple(layers))
 
     def without_non_finite_rows(self) -> "State":

@@ -122,9 +122,7 @@ class Checkpoints:
                 raise UserError(_damaged(path / file, path))
             return safetensors.torch.load(data)
 
-        for name in engine.parameters:
-            engine.put(name, "weight", read(_weight_file(name))["weight"])
-        engine.start(record.updates)
+        engine.begin(lambda name, _: read(_weight_file(name))["weight"], record.updates)
         for name in engine.parameters:
             for slot, moment in read(_optimizer_file(name)).items():
                 engine.put(name, slot, moment)

@@ -1,6 +1,7 @@
 """The model and its optimizer under DeepSpeed, behind one interface for every ZeRO stage."""
 
 import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -8,7 +9,7 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
-from torch import Tensor, nn
+from torch import Tensor
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
@@ -27,8 +28,11 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     bucket = min(MAX_BUCKET, 64 * config.model.hidden_size**2)
     partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
     if config.train.zero == 3:
-        # Small parameters are partitioned too: a block gathers all of its own in one call anyway.
-        partitioning |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": bucket}
+        partitioning |= {
+            "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
+            "stage3_max_reuse_distance": 0,  # the default would keep a model of up to 0.5B whole
+            "stage3_prefetch_bucket_size": bucket,
+        }
     if config.train.offload_optimizer:
         partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {
@@ -44,7 +48,7 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
 
 
 class Engine:
-    """After building, `put` every weight and call `start`."""
+    """It has no meaningful weights until `begin`."""
 
     def __init__(self, config: Config, execution: Execution, rows: int, ranks: Ranks) -> None:
         self.config, self.rows, self.ranks = config, rows, ranks
@@ -61,8 +65,8 @@ class Engine:
         # Norms, biases, lambda and the MoDA strengths are exactly the vectors.
         matrices = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) > 1]
         vectors = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) == 1]
-        groups = [{"params": matrices, "weight_decay": config.optimizer.weight_decay}, {"params": vectors}]
         adamw = config.optimizer
+        groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": adamw.weight_decay}, {"params": vectors}]
         self._adamw = torch.optim.AdamW(groups, adamw.lr, adamw.betas, adamw.eps, weight_decay=0.0, fused=True)
         self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._adamw, config=settings)
         # ZeRO 1 and 2 link their accessors to the moments after stepping the first group, and would miss the second.
@@ -99,9 +103,11 @@ class Engine:
         self.updates += 1
         return float(self._deepspeed.get_global_grad_norm())
 
-    def start(self, updates: int) -> None:
-        """Take a step on filler at a rate of 0. It changes no weight, creates the optimizer's moments, copies the
-        fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
+    def begin(self, weight_of: Callable[[str, Sequence[int]], Tensor], updates: int = 0) -> None:
+        """Set each weight from its name and shape, then take a step on filler at a rate of 0. That changes no weight,
+        copies the fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
+        for name, shape in self.shapes.items():
+            self.put(name, "weight", weight_of(name, shape))
         loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
         assert loss is not None
         self.backward(loss)
@@ -118,8 +124,8 @@ class Engine:
         return zero.safe_get_full_optimizer_state(self.parameters[name], slot)
 
     def put(self, name: str, slot: str, value: Tensor) -> None:
-        """Keep this rank's part of a whole tensor. Moments exist only after `start`."""
-        parameter: nn.Parameter | Any = self.parameters[name]
+        """Keep this rank's part of a whole tensor. Moments must come after `begin`, whose step decays them."""
+        parameter: Any = self.parameters[name]
         set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
         if self.config.train.zero == 3:
             # The full setters fail on a parameter that does not divide by the ranks.

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
@@ -77,9 +78,7 @@ def _loop(
 
 
 def _begin(engine: Engine, layout: Layout) -> Progress:
-    for name, shape in engine.shapes.items():
-        engine.put(name, "weight", initial_weight(engine.config.model, engine.config.seed, name, shape))
-    engine.start(updates=0)
+    engine.begin(partial(initial_weight, engine.config.model, engine.config.seed))
     return Progress(0, 0, {}, [engine.zero_state() for _ in layout.groups])
 
 

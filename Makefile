@@ -1,0 +1,42 @@
+PYTHON ?= python3
+# Installed first, so that a site can choose its build: make setup TORCH="torch==2.13.0"
+TORCH ?= torch
+BIN := $(CURDIR)/.venv/bin
+PACKAGES := configs data kernels launch model
+
+.PHONY: setup demo test lint bench wheels gpu-check
+export PATH := $(BIN):$(PATH)
+
+setup: .venv/installed
+
+.venv/installed: requirements.txt pyproject.toml
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
+	"$(BIN)/pip" install --quiet $(TORCH)
+	DS_BUILD_OPS=0 "$(BIN)/pip" install --quiet --editable '.[dev]'
+	touch $@
+
+# On the CPU even where there are GPUs, so that it has two ranks on any machine.
+demo: setup
+	DS_ACCELERATOR=cpu "$(BIN)/deepspeed" --num_accelerators 2 launch/train.py tiny
+
+# mypy does not follow package-dir, so it finds the packages through a link.
+lint: setup
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	mkdir -p .mypy_cache/root && ln -sfn "$(CURDIR)" .mypy_cache/root/longcarry
+	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
+
+test: lint
+	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+# For an offline x86-64 host with Python 3.12, torch, transformers, tensorboard, hypothesis and pytest-xdist.
+HOST := --only-binary :all: --python-version 3.12 $(foreach glibc,_2_28 _2_17 2014,--platform manylinux$(glibc)_x86_64)
+wheels: setup
+	rm -rf .whl
+	DS_BUILD_OPS=0 "$(BIN)/pip" wheel --quiet --no-deps --wheel-dir .whl deepspeed
+	"$(BIN)/pip" download --quiet $(HOST) --dest .whl pydantic
+	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps braceexpand einops hjson msgpack psutil py-cpuinfo webdataset
+
+# Needs no network and no setup: it takes the Python that is there, and the wheels in .whl if there are any.
+gpu-check:
+	$(PYTHON) tests/gpu_check.py

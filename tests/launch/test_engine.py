@@ -1,0 +1,140 @@
+"""What DeepSpeed does with our gradients. Adam hides a wrong scale, so these read gradients from its first moment."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from longcarry.configs.load import load_config
+from longcarry.data.batches import Batch, MicroBatch
+from longcarry.data.lanes import MASKED
+from longcarry.data.layout import deal
+from longcarry.kernels.checks import relative_error
+from longcarry.model.block import Execution
+from longcarry.model.decoder import Decoder
+from longcarry.model.state import State
+from longcarry.model.weights import initial_weight, initialise
+from tests.launch.plain import summed_loss
+from tests.launch.ranks import on_ranks
+from tests.support import flat
+
+each_stage = pytest.mark.parametrize("zero", [1, 2, 3])
+
+
+@pytest.fixture
+def configured(config_file, zero):
+    fixed = [f"train.zero={zero}", "optimizer.clip=null", "optimizer.betas=[0, 0.9]", "data.chunks_per_step=1"]
+    return lambda *overrides: load_config(str(config_file), [*fixed, *overrides])
+
+
+def started(config, ranks, rows=1):
+    from longcarry.launch.trainer.engine import Engine
+
+    engine = Engine(config, Execution(), rows, ranks)
+    engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
+    return engine
+
+
+def whole(engine, slot):
+    return {name: engine.get(name, slot).clone() for name in engine.shapes}
+
+
+def random_rows(rows, chunk):
+    random = np.random.default_rng(0)
+    tokens, targets = random.integers(257, size=(2, rows, chunk))
+    return MicroBatch(tokens, np.arange(chunk) % 11 == np.zeros((rows, 1)), targets)
+
+
+def step_on(engine, rows, states, lr=0.01):
+    from longcarry.launch.trainer.step import take_step
+
+    layout = deal(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
+    groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
+    return take_step(engine, layout, Batch(groups, {}), states, lr)
+
+
+def one_step(ranks, config, rows):
+    engine = started(config, ranks)
+    return step_on(engine, rows, [engine.zero_state()] * 2)["loss"], whole(engine, "exp_avg")
+
+
+@each_stage
+def test_unequal_targets_and_a_wholly_masked_micro_batch_give_one_processs_gradient(configured):
+    config, rows = configured("data.lanes=4"), random_rows(4, 16)
+    rows.targets[1], rows.targets[3, 2:], rows.targets[0, :3] = MASKED, MASKED, MASKED
+    model = initialise(Decoder(config.model), config.seed)
+    expected = summed_loss(model, rows, State.zeros(config.model, 4))[0] / (rows.targets >= 0).sum()
+    expected.backward()
+    for loss, gradients in on_ranks(2, one_step, config, rows):
+        assert loss == pytest.approx(expected.item(), rel=1e-6)
+        assert max(relative_error(gradients[name], weight.grad) for name, weight in model.named_parameters()) < 1e-4
+
+
+def sizes_between_passes(ranks, config):
+    engine = started(config, ranks)
+    loss = engine.forward(random_rows(1, 16), engine.zero_state()).loss
+    return loss.item(), {weight.numel() for name, weight in engine.parameters.items() if name.startswith("layers.0")}
+
+
+@pytest.mark.parametrize("zero", [3])
+def test_zero_3_keeps_no_weight_whole_so_small_models_do_not_pass_by_luck(configured):
+    for loss, sizes in on_ranks(2, sizes_between_passes, configured("model.num_hidden_layers=8")):
+        assert loss == pytest.approx(16 * math.log(257), rel=0.02)
+        assert sizes == {0}
+
+
+def gradients_of_one_and_of_many(ranks, config, many):
+    engine, micro, gradients = started(config, ranks), random_rows(1, 2), []
+    for count in (1, many):
+        for _ in range(count):
+            engine.backward(engine.forward(micro, engine.zero_state()).loss)
+        engine.step(0.0)
+        gradients.append(flat(whole(engine, "exp_avg")))
+    return gradients
+
+
+@each_stage
+def test_1024_bf16_micro_batches_add_up_as_in_fp32(configured):
+    bare = ["model.num_hidden_layers=1", "model.dsrn=null", "model.moda=null", "model.sinks=0", "data.chunk=2"]
+    ((one, many),) = on_ranks(1, gradients_of_one_and_of_many, configured("train.precision=bf16", *bare), 1024)
+    assert relative_error(many, 1024 * one) < 1e-5
+
+
+def gate_biases(ranks, config):
+    engine = started(config, ranks)
+    before = engine.get("injectors.0.b_g", "weight").clone()
+    for _ in range(3):
+        step_on(engine, random_rows(2, 16), [engine.zero_state()], lr=1e-3)
+    return before, engine.get("injectors.0.b_g", "weight")
+
+
+@each_stage
+def test_under_bf16_a_long_half_life_is_kept_and_gate_biases_move(configured):
+    config = configured("train.precision=bf16", "model.dsrn.half_life=[1, 4096]", "optimizer.eps=1e-20")
+    before, after = on_ranks(2, gate_biases, config)[0]
+    assert math.log(2) / torch.nn.functional.softplus(before[-1].double()) == pytest.approx(4096, rel=1e-5)
+    assert ((after - before).abs() > 1e-6).all() and ((after - before).abs() < 2**-6).all()  # less than bf16 can show
+
+
+def poisoned_step(ranks, config):
+    engine, rows = started(config, ranks), random_rows(2, 16)
+    rows.starts[:] = False
+    states = [engine.zero_state()]
+    step_on(engine, rows, states)
+    before = [flat(whole(engine, slot)) for slot in ("weight", "exp_avg", "exp_avg_sq")]
+    if ranks.rank == 1:
+        states[0].layers[1].c[0, 0] = math.nan
+    skipped, position = step_on(engine, rows, states), states[0].position.item()
+    unchanged = all(map(torch.equal, before, (flat(whole(engine, s)) for s in ("weight", "exp_avg", "exp_avg_sq"))))
+    return skipped["grad_norm"], unchanged, position, step_on(engine, rows, states)["grad_norm"], engine.updates
+
+
+@each_stage
+@pytest.mark.parametrize("options", ["train.precision=fp32", "train.precision=bf16", "train.offload_optimizer=true"])
+def test_a_nan_on_one_rank_skips_the_step_on_all_and_restarts_its_lane(configured, options):
+    results = on_ranks(2, poisoned_step, configured(options))
+    for rank, (norm, unchanged, position, next_norm, updates) in enumerate(results):
+        assert math.isnan(norm) and unchanged
+        assert position == (0 if rank == 1 else 32)
+        assert math.isfinite(next_norm) and updates == 2

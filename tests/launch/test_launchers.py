@@ -1,0 +1,125 @@
+"""The real launchers, and installations outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from longcarry.launch.environment import prepare_environment
+from tests.launch.ranks import column, free_port, launch, metrics, train
+from tests.support import ROOT
+
+BIN = Path(sys.executable).parent
+TRAIN = ROOT / "launch/train.py"
+
+
+def run(*command, cwd=None, **environment):
+    environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"} | environment
+    result = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def losses(config_file, tmp_path_factory):
+    return column(train(config_file, tmp_path_factory.mktemp("run"), "train.steps=2"), "loss")
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        (["python", TRAIN], 1),
+        (["deepspeed", "--num_accelerators=2", "--master_port={port}", TRAIN], 2),
+        (["deepspeed", "--num_accelerators=1", "--master_port={port}", "--module", "longcarry.launch.train"], 1),
+        (["torchrun", "--nproc-per-node=2", "--master-port={port}", TRAIN], 2),
+    ],
+    ids=["python", "deepspeed", "deepspeed --module", "torchrun"],
+)
+def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, launcher, ranks):
+    options = [str(option).format(port=free_port()) for option in launcher[1:]]
+    output = run(BIN / launcher[0], *options, config_file, "run_dir=a run", "train.steps=2", cwd=tmp_path)
+    assert f"ranks: {ranks} on cpu" in output
+    assert column(metrics(tmp_path / "a run"), "loss") == pytest.approx(losses, rel=1e-5)
+
+
+def test_mistakes_are_refused_before_torch_is_imported(config_file):
+    script = (
+        "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
+        "from longcarry.launch.cli import main; main()"
+    )
+    for override, message in (("data.lane=1", "did you mean data.lanes?"), ("data.lanes=1", "cannot feed 2 ranks")):
+        command = [sys.executable, "-c", script, "train", config_file, override]
+        result = subprocess.run(
+            command, env=os.environ | {"RANK": "0", "WORLD_SIZE": "2"}, capture_output=True, text=True
+        )
+        assert (result.returncode, result.stdout) == (1, "False\n") and message in result.stderr
+
+
+def test_compiled_kernels_are_cached_on_the_node_and_not_at_home(tmp_path):
+    with (
+        mock.patch.dict(os.environ, {"HOME": "/shared/home"}, clear=True),
+        mock.patch("tempfile.tempdir", str(tmp_path)),
+    ):
+        assert prepare_environment() == (0, 1)
+        caches = [Path(os.environ[name]) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")]
+    assert all(cache.is_relative_to(tmp_path) and cache.parent.stat().st_mode & 0o077 == 0 for cache in caches)
+
+
+def _device_chosen(visible):
+    from longcarry.launch.trainer import ranks
+
+    gpus = mock.Mock(wraps=ranks.get_accelerator())
+    gpus.device_name.return_value, gpus.device_count.return_value, gpus.set_device.return_value = "cuda", visible, None
+    with mock.patch.object(ranks, "get_accelerator", return_value=gpus), ranks.join():
+        return gpus.set_device.call_args.args[0], int(os.environ["LOCAL_RANK"])
+
+
+@pytest.mark.parametrize(("visible", "devices"), [(1, [0, 0]), (2, [0, 1])])
+def test_a_task_that_sees_only_its_own_gpu_takes_device_0(visible, devices):
+    assert launch(2, _device_chosen, visible).results == [(device, device) for device in devices]
+
+
+def _train_with_no_network(arguments):
+    from longcarry.launch.cli import main
+
+    with mock.patch("huggingface_hub.hf_hub_download", side_effect=OSError("offline")) as download:
+        main(["train", *arguments])
+    return download.call_count
+
+
+def test_training_needs_nothing_from_the_hub(config_file, tmp_path):
+    shards = shutil.copytree(config_file.parent / "train", tmp_path / "shards")
+    manifest = shards / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"name": "bytes"', '"name": "Qwen/Qwen2-0.5B"'))
+    options = [f"run_dir={tmp_path}", f"data.train={shards}", "data.tokenizer=Qwen/Qwen2-0.5B", "train.steps=1"]
+    assert launch(1, _train_with_no_network, [str(config_file), *options]).results == [0]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_tiny_trains(tmp_path, source):
+    copy, venv, elsewhere = tmp_path / "copy", tmp_path / "venv", tmp_path / "elsewhere"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", tmp_path, copy)
+        (package,) = tmp_path.glob("*.whl")
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(package).namelist()} == {"longcarry"}
+    else:
+        for command in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "copy"]):
+            run("git", *command, cwd=copy)
+        package = f"git+{copy.as_uri()}"
+    # The dependencies come from this environment. Its own .pth files, which lead to the checkout, are not read.
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (next(venv.glob("lib/*/site-packages")) / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    run(venv / "bin/python", *pip[1:], "install", "--no-deps", "--no-build-isolation", "--ignore-installed", package)
+    shutil.rmtree(copy)
+    elsewhere.mkdir()
+    assert str(venv) in run(venv / "bin/python", "-c", "from longcarry.model import decoder; print(decoder)")
+    run(venv / "bin/longcarry", "train", "tiny", "train.steps=2", "eval.tokens=1", cwd=elsewhere)
+    assert 4 < metrics(elsewhere / "runs/tiny")[-1]["val_loss"] < 6

@@ -1,0 +1,88 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.launch.ranks import column, metrics, train
+from tests.slurm.cluster import started
+from tests.support import ROOT
+
+SCRIPT = ROOT / "slurm/train.sbatch"
+CURVES = ("loss", "grad_norm", "val_loss")
+ON_CPUS = {
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": "1",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+}
+
+pytestmark = [
+    pytest.mark.skipif(not (shutil.which("slurmd") or os.environ.get("CI")), reason="SLURM is not installed"),
+    pytest.mark.xdist_group("slurm"),
+]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with started() as running:
+        running.environment |= ON_CPUS
+        yield running
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "my runs; $HOME").mkdir()
+    return tmp_path / "my runs; $HOME"
+
+
+def log(folder, job):
+    return (folder / f"longcarry-{job}.log").read_text()
+
+
+def test_two_jobs_on_the_same_two_nodes_each_give_the_local_runs_losses(cluster, config_file, folder):
+    shutil.copy(config_file, folder / "my config.yaml")
+    stray = {"MASTER_PORT": "29500", "RANK": "0", "WORLD_SIZE": "1"}
+    jobs = {
+        name: cluster.submit("-N2", SCRIPT, "my config.yaml", f"run_dir={name}", "train.zero=3", cwd=folder, **stray)
+        for name in ("run a", "run b")
+    }
+    local = train(config_file, folder / "local", "train.zero=3", ranks=2)
+    assert [cluster.state(job) for job in jobs.values()].count("PENDING") == 0
+    for name, job in jobs.items():
+        assert cluster.outcome(job) == "COMPLETED", log(folder, job)
+        assert "ranks: 2 on cpu" in log(folder, job) and "\r" not in log(folder, job)
+        assert column(metrics(folder / name), *CURVES) == column(local, *CURVES)
+
+
+def test_a_bare_srun_finds_its_ranks(cluster, config_file, folder):
+    output = cluster.run("srun", "-N2", "longcarry", "train", config_file, "run_dir=run", "train.steps=1", cwd=folder)
+    assert "ranks: 2 on cpu" in output
+    assert len(metrics(folder / "run")) == 1
+
+
+def test_a_wrong_key_fails_the_job_with_its_name(cluster, folder):
+    job = cluster.submit("-N2", SCRIPT, "tiny", "train.stepz=1", cwd=folder)
+    assert cluster.outcome(job) == "FAILED"
+    assert "did you mean train.steps?" in log(folder, job)
+
+
+@pytest.mark.parametrize(
+    ("request_", "tasks"),
+    [
+        ("-N2", ["alpha 8 ", "beta 8 "]),
+        ("-N1 -w beta --ntasks-per-node=2 --cpus-per-task=5", ["beta 5 "] * 2),
+        ("-N2 --gpus-per-node=2", ["alpha 4 0,1"] * 2 + ["beta 4 0,1"] * 2),
+        ("-N1 -w alpha --gres=gpu:2 --cpus-per-gpu=7", ["alpha 7 0,1"] * 2),
+        ("-N1 -w alpha --gpus-per-node=2 --ntasks-per-node=1 --cpus-per-task=12", ["alpha 6 0,1"] * 2),
+        ("-N1 -w alpha --gpus-per-node=2 --mincpus=1", ["alpha 1 0,1"] * 2),
+        ("-N1 -w alpha --ntasks=2 --gpus-per-task=1 --cpus-per-task=4", ["alpha 4 0", "alpha 4 1"]),
+    ],
+)
+def test_each_gpu_gets_a_rank_and_each_rank_its_cpus(cluster, folder, request_, tasks):
+    """Through the site file, whose container here only reports what it is given."""
+    report = 'echo "$SLURMD_NODENAME $SLURM_CPUS_PER_TASK $CUDA_VISIBLE_DEVICES|$MASTER_ADDR $MODULE $0 $*"'
+    (folder / "site.sh").write_text(f"export MODULE=loaded\ncontainer=(bash -c '{report}')\n")
+    job = cluster.submit(*request_.split(), SCRIPT, "tiny", cwd=folder, LONGCARRY_SITE=str(folder / "site.sh"))
+    assert cluster.outcome(job) == "COMPLETED", log(folder, job)
+    assert sorted(log(folder, job).splitlines()) == [f"{task}|127.0.0.1 loaded longcarry train tiny" for task in tasks]
