@@ -24,14 +24,16 @@ MAX_BUCKET = 100_000_000
 
 
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
-    # A bucket is allocated at every backward pass, so a small model gets a small one.
-    bucket = min(MAX_BUCKET, 64 * config.model.hidden_size**2)
+    layer = 16 * config.model.hidden_size**2  # its parameters, roughly
+    bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
     partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
     if config.train.zero == 3:
         partitioning |= {
             "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
-            "stage3_max_reuse_distance": 0,  # the default would keep a model of up to 0.5B whole
-            "stage3_prefetch_bucket_size": bucket,
+            # With the defaults, a model of up to a billion parameters would be whole by the end of each forward pass.
+            "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": 4 * layer,
+            "stage3_prefetch_bucket_size": layer,
         }
     if config.train.offload_optimizer:
         partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
