@@ -111,7 +111,7 @@ def main():
     probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
     gpu = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()
     runs = {
-        "ZeRO-1, compiled": [],
+        "ZeRO-1, compiled": ["train.compile=true"],
         "ZeRO-3, eager": ["train.zero=3", "train.compile=false", "train.activation_checkpointing=true"],
     }
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
