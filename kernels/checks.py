@@ -47,8 +47,13 @@ def cases(
     if model.has_linear_path:
         sums = 8 * wide(2, groups, width + 1, width)
         sums[:, :, -1].abs_()
-        qkv = (normal(2, length, count, width) for count in (heads, groups, groups))
-        yield Case("linear_attention", (*qkv, starts, sums))
+        q, k, v = (normal(2, length, count, width) for count in (heads, groups, groups))
+        yield Case("linear_attention", (q, k, v, starts, sums))
+        if dtype != torch.float32:
+            # Deep in a document whose values share a mean, the queries' gradient is a small difference of large sums.
+            shared = torch.cat([2 * wide(groups, width), sums.new_ones(groups, 1)], 1)
+            deep = sums + 500 * shared[..., None]
+            yield Case("linear_attention", (q, k, v + shared[:, :-1].to(dtype), torch.zeros_like(starts), deep))
     if model.moda and model.has_depth_path:
         deepest = model.num_hidden_layers - 1
         for depth in sorted({min(2**power, deepest) for power in range(4, 5 + deepest.bit_length())}):

@@ -56,11 +56,12 @@ def _backward_outputs(inputs: list[Tensor]) -> list[Tensor]:
 
 @torch.library.custom_op("longcarry::linear_attention_backward", mutates_args=())
 def backward(inputs: list[Tensor]) -> list[Tensor]:
-    q, k, v, starts, out, before, resets, denominators, d_out, d_last = (tensor.contiguous() for tensor in inputs)
+    q, k, v, starts, before, resets, denominators, d_out, d_last = (tensor.contiguous() for tensor in inputs)
     d_q, d_k, d_v, d_sums = outputs = _backward_outputs(inputs)
     d_denominators, d_before, d_after = (torch.empty_like(tensor) for tensor in (denominators, before, before))
     given = (q, k, v, starts)
-    _by_tile(tiles.query_gradients, q, k, *given, before, out, denominators, d_out, d_q, d_denominators, d_before)
+    _by_tile(tiles.denominator_gradients, q, k, *given, before, denominators, d_out, d_denominators)
+    _by_tile(tiles.query_gradients, q, k, *given, before, denominators, d_out, d_denominators, d_q, d_before)
     _carry(d_before, resets, d_last, d_after, d_sums, backwards=True)
     _by_tile(tiles.key_value_gradients, q, k, *given, denominators, d_out, d_denominators, d_after, d_k, d_v)
     return outputs
@@ -68,7 +69,7 @@ def backward(inputs: list[Tensor]) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: list[Tensor]) -> None:
     ctx.mark_non_differentiable(*output[2:])
-    ctx.save_for_backward(*inputs[:4], output[0], *output[2:])
+    ctx.save_for_backward(*inputs[:4], *output[2:])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:

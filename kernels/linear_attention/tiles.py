@@ -129,10 +129,44 @@ def _d_numerator(
     return (raw.to(tl.float32) / tl.load(denominators + head, present, 1.0)[:, None]).to(raw.dtype)
 
 
+# Whatever the values have in common cancels between numerator and denominator, and deep in a document little else is
+# left of the queries' gradient. So the denominator's gradient comes from the very products that the numerator's does,
+# not from the rounded output, and the carried sums lose their mean value before they are rounded.
+@triton.jit
+def _load_centred(sums: tl.tensor, like: tl.tensor, D: tl.constexpr, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    matrix, normaliser = _load_sums(sums, D, BLOCK)
+    mean = tl.sum(matrix, 1) / (tl.sum(normaliser) + EPS)
+    return (matrix - mean[:, None] * normaliser).to(like.dtype), normaliser, mean[None, :]
+
+
+@triton.jit(do_not_specialize=["T"])
+def denominator_gradients(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, before: tl.tensor,
+    denominators: tl.tensor, d_out: tl.tensor, d_denominators: tl.tensor,
+    T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """A kernel of its own, because `query_gradients` has no registers to spare."""
+    token, present, document = _locate(starts, T, TILE)
+    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
+    at, inside = _cells(group, present, D, BLOCK)
+    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    matrix, normaliser, mean = _load_centred(before, keys, D, BLOCK)
+    for member in range(R):
+        head = group * R + member
+        at, inside = _cells(head, present, D, BLOCK)
+        queries, d_numerator = _phi(q, at, inside), _d_numerator(d_out, denominators, head, present, at, inside)
+        carried = dot(d_numerator, matrix) + tl.sum(d_numerator.to(tl.float32) * mean, 1)[:, None] * normaliser
+        total = tl.where(document == 0, tl.sum(queries.to(tl.float32) * carried, 1), 0.0)
+        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        weights = tl.where(seen, dot(queries, tl.trans(keys)), 0.0).to(keys.dtype)  # rounded as in the denominator
+        total += tl.sum(weights.to(tl.float32) * dot(d_numerator, tl.trans(values)), 1)
+        tl.store(d_denominators + head, -total / tl.load(denominators + head, present, 1.0), present)
+
+
 @triton.jit(do_not_specialize=["T"])
 def query_gradients(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, before: tl.tensor, out: tl.tensor,
-    denominators: tl.tensor, d_out: tl.tensor, d_q: tl.tensor, d_denominators: tl.tensor, d_before: tl.tensor,
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, starts: tl.tensor, before: tl.tensor,
+    denominators: tl.tensor, d_out: tl.tensor, d_denominators: tl.tensor, d_q: tl.tensor, d_before: tl.tensor,
     T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also the gradient that the tile's own queries send to the sums that entered it."""
@@ -140,26 +174,27 @@ def query_gradients(
     index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
     at, inside = _cells(group, present, D, BLOCK)
     keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
-    matrix, normaliser = _load_sums(before, D, BLOCK)
-    matrix = matrix.to(keys.dtype)
-    d_matrix, d_normaliser = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    matrix, normaliser, mean = _load_centred(before, keys, D, BLOCK)
     for member in range(R):
         head = group * R + member
         at, inside = _cells(head, present, D, BLOCK)
         d_numerator = _d_numerator(d_out, denominators, head, present, at, inside)
-        d_denominator = -tl.sum(d_numerator.to(tl.float32) * tl.load(out + at, inside, 0.0).to(tl.float32), 1)
-        tl.store(d_denominators + head, d_denominator, present)
-
+        d_denominator = tl.load(d_denominators + head, present, 0.0)[:, None]
         seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
-        d_weights = tl.where(seen, dot(d_numerator, tl.trans(values)) + d_denominator[:, None], 0.0).to(keys.dtype)
-        carried = dot(d_numerator, matrix) + d_denominator[:, None] * normaliser
-        d_queries = tl.where(document[:, None] == 0, carried, 0.0) + dot(d_weights, keys)
-        queries = _phi(q, at, inside)
-        tl.store(d_q + at, d_queries * tl.minimum(queries.to(tl.float32), 1.0), inside)  # φ' = min(φ, 1)
+        d_weights = tl.where(seen, dot(d_numerator, tl.trans(values)) + d_denominator, 0.0).to(keys.dtype)
+        left = tl.sum(d_numerator.to(tl.float32) * mean, 1)[:, None] + d_denominator
+        d_queries = tl.where(document[:, None] == 0, dot(d_numerator, matrix) + left * normaliser, 0.0)
+        d_queries += dot(d_weights, keys)
+        tl.store(d_q + at, d_queries * tl.minimum(_phi(q, at, inside).to(tl.float32), 1.0), inside)  # φ' = min(φ, 1)
 
-        queries = tl.where(document[:, None] == 0, queries, 0.0).to(keys.dtype)
-        d_matrix += dot(tl.trans(d_numerator), queries)
-        d_normaliser += tl.sum(queries.to(tl.float32) * d_denominator[:, None], 0)
+    present &= document == 0
+    d_matrix, d_normaliser = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for member in range(R):  # in the loop above, these sums would spill
+        head = group * R + member
+        at, inside = _cells(head, present, D, BLOCK)
+        queries = _phi(q, at, inside)
+        d_matrix += dot(tl.trans(_d_numerator(d_out, denominators, head, present, at, inside)), queries)
+        d_normaliser += tl.sum(queries.to(tl.float32) * tl.load(d_denominators + head, present, 0.0)[:, None], 0)
     _store_sums(d_before, d_matrix, d_normaliser, D, BLOCK)
 
 

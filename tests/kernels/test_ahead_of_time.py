@@ -15,5 +15,5 @@ def test_every_kernel_compiles_at_every_recipes_shapes_without_spills(architectu
     script = Path(__file__).with_name("ahead_of_time.py")
     output = subprocess.check_output([sys.executable, script, str(architecture)], env=environment, text=True)
     binaries = [json.loads(line) for line in output.splitlines()]
-    assert len({binary["kernel"] for binary in binaries}) == 9
+    assert len({binary["kernel"] for binary in binaries}) == 10
     assert [binary for binary in binaries if binary["spilled"] or binary["shared"] > SHARED_MEMORY] == []
