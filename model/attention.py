@@ -31,18 +31,17 @@ class Attention(nn.Module):
 
         (keys, next_keys), (values, next_values) = _slide(state.keys, k_hat, at), _slide(state.values, v, at)
         out, lse = self.kernels.window_attention.attend(q_hat, keys, values, at.mask, self.softcap)
-        state = state._replace(keys=next_keys, values=next_values)
 
+        sink_keys, sink_values, sums = state.sink_keys, state.sink_values, state.sums
         if at.sink_rotation is not None:
-            sink_keys, next_keys = _sinks(state.sink_keys, k_hat, at)
-            sink_values, next_values = _sinks(state.sink_values, v, at)
-            out = self._with_sinks(out, lse, at.sink_rotation.apply(q), sink_keys, sink_values, at.position)
-            state = state._replace(sink_keys=next_keys, sink_values=next_values)
+            (keys, sink_keys), (values, sink_values) = _sinks(sink_keys, k_hat, at), _sinks(sink_values, v, at)
+            out = self._with_sinks(out, lse, at.sink_rotation.apply(q), keys, values, at.position)
 
         statistics: Statistics = {}
         if self.moda is not None:
-            out, sums, statistics = self.moda(x, out, q, q_hat, k_hat, v, at.starts, state.sums, sources)
-            state = state._replace(sums=sums)
+            out, sums, statistics = self.moda(x, out, q, q_hat, k_hat, v, at.starts, sums, sources)
+        # Not `_replace`, which torch 2.11 compiles to an empty tuple.
+        state = LayerState(next_keys, next_values, sink_keys, sink_values, sums, None, None)
         return self.o_proj(out.flatten(2)), state, statistics
 
     def _with_sinks(
