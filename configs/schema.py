@@ -128,7 +128,10 @@ class TrainConfig(Section):
     compile: bool | None = None
     kernels: Literal["triton", "portable"] | None = None
     activation_checkpointing: bool = False
+    skip_spikes: PositiveFloat | None = None
     max_skipped_steps: NonNegativeInt = 10
+    hang_minutes: PositiveFloat = 30.0
+    max_restarts: NonNegativeInt = 5
 
 
 class OptimizerConfig(Section):
@@ -151,7 +154,13 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: PositiveInt = 500
+    minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 3
+    milestones: PositiveInt | None = None
+    branch_from: Name | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        return self.milestones is not None and step % self.milestones == 0
 
 
 class LogConfig(Section):

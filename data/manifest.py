@@ -35,6 +35,9 @@ class TokenizerRecord(BaseModel):
     vocab_size: int
     eos_id: int
 
+    def gives_the_ids_of(self, other: Self) -> bool:
+        return (self.fingerprint, self.eos_id) == (other.fingerprint, other.eos_id)
+
 
 class Manifest(BaseModel):
     format: Literal["longcarry-shards"] = "longcarry-shards"

@@ -3,15 +3,35 @@
 #SBATCH --output=longcarry-%j.log
 #SBATCH --open-mode=append
 #SBATCH --mincpus=8
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@600
 #
 #   sbatch -N 4 --gpus-per-node 8 -p PARTITION -A ACCOUNT -t TIME slurm/train.sbatch CONFIG [key=value ...]
 #
 # Nothing here needs editing. Modules and containers go in the site file: see docs/cluster.md.
 set -eo pipefail
 
+# Only this shell gets the time limit's warning. srun hands it on to the ranks, which save and exit with 0.
+step='' out_of_time='' earliest=0
+warned() {
+  if ((SECONDS < earliest)); then
+    { sleep $((earliest - SECONDS)); kill -USR1 $$; } &
+  else
+    out_of_time=1
+    [[ -z $step ]] || kill -USR1 "$step" || true
+  fi
+}
+trap warned USR1
+trap : TERM  # SLURM sends the ranks their own, and this shell must outlive their saving
+
 fail() { echo "train.sbatch: $*" >&2; exit 2; }
 [[ $SLURM_JOB_ID ]] || fail "submit this script with sbatch"
 (($#)) || fail "give a YAML file or a recipe's name after the script's"
+
+# Under a limit of less than 20 minutes, the warning would come too soon. Such a job trains for half its time.
+if [[ $(scontrol show job "$SLURM_JOB_ID") =~ TimeLimit=00:([01][0-9]): ]]; then
+  earliest=$((10#${BASH_REMATCH[1]} * 30))
+fi
 
 srun_options=()
 container=()
@@ -47,5 +67,22 @@ MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/
 export MASTER_ADDR
 unset RANK WORLD_SIZE LOCAL_RANK MASTER_PORT  # any from the submitting shell
 
-exec srun --nodes "$nodes" --ntasks "$ranks" --cpus-per-task "$cpus" "${geometry[@]}" \
-  --kill-on-bad-exit=1 --export=ALL "${srun_options[@]}" "${container[@]}" longcarry train "$@"
+srun --nodes "$nodes" --ntasks "$ranks" --cpus-per-task "$cpus" "${geometry[@]}" \
+  --kill-on-bad-exit=1 --export=ALL "${srun_options[@]}" "${container[@]}" longcarry train "$@" &
+step=$!
+[[ -z $out_of_time ]] || warned  # the warning came before the ranks did
+set +e
+while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a signal ends `wait` early
+wait "$step"
+status=$?
+
+# A cancelled job is no longer RUNNING, and SLURM requeues by itself after a node's failure.
+job=$(scontrol show job "$SLURM_JOB_ID")
+[[ $job == *JobState=RUNNING* ]] || exit "$status"
+preempted=$([[ $job =~ PreemptTime=[0-9] ]] && echo 1)
+# 138: the warning reached the ranks before they had begun to listen.
+if [[ $preempted || ($out_of_time && $status =~ ^(0|138)$) ]]; then
+  echo "train.sbatch: requeueing, $([[ $preempted ]] && echo "as the job was preempted" || echo "before the time limit")"
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

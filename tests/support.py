@@ -7,10 +7,10 @@ import torch
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, triton_kernels
+from longcarry.model.audit import enliven
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
-from longcarry.model.weights import initialise
 
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
@@ -44,14 +44,7 @@ def shape(**changes):
 
 
 def lively(config, backend="portable", dtype=torch.float32, **execution):
-    """A model in which every path matters. At the true initial values DSRN is invisible, and would hide any leak."""
-    model = initialise(Decoder(config, Execution(BACKENDS[backend], **execution)), seed=0)
-    generator = torch.Generator().manual_seed(1)
-    with torch.no_grad():
-        for weight in model.parameters():
-            spread = 0.7 * weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.2
-            weight += spread * torch.randn(weight.shape, generator=generator)
-    return model.to(DEVICE, dtype)
+    return enliven(Decoder(config, Execution(BACKENDS[backend], **execution))).to(DEVICE, dtype)
 
 
 def zero_state(model, rows=1):
@@ -63,16 +56,6 @@ def packed(lengths, seed=0, vocabulary=SHAPE["vocab_size"]):
     tokens = torch.randint(vocabulary, (1, sum(lengths)), generator=torch.Generator().manual_seed(seed))
     starts = torch.cat([torch.arange(length) == 0 for length in lengths])[None]
     return tokens.to(DEVICE), starts.to(DEVICE)
-
-
-def logits_in_chunks(model, tokens, starts, sizes=None):
-    """Gradients flow through the carried state, so they too should not depend on the cuts."""
-    state, logits, sizes = zero_state(model, len(tokens)), [], sizes or tokens.shape[1]
-    for chunk in zip(tokens.split(sizes, 1), starts.split(sizes, 1), strict=True):
-        output = model(*chunk, state)
-        logits.append(output.logits)
-        state = output.state
-    return torch.cat(logits, 1)
 
 
 def weight_gradients(model, logits):

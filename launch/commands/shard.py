@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from longcarry.launch.commands.arguments import positive
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
@@ -11,12 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--field", default="text", help="the field of JSON Lines that holds the text (%(default)s)")
     parser.add_argument("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
     parser.add_argument("--shard-tokens", metavar="N", type=positive, help="tokens in a shard (100 million)")
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError
-    return number
 
 
 def run(options: argparse.Namespace) -> None:

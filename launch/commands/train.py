@@ -2,22 +2,25 @@
 
 import argparse
 import logging
+import sys
 import warnings
 
-from longcarry.configs.load import load_config, recipe_names
+from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
+from longcarry.launch.commands.arguments import add_config
 from longcarry.launch.environment import prepare_environment
+from longcarry.launch.watch import Watch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help=f"a YAML file, or a recipe: {', '.join(recipe_names())}")
-    parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
+    add_config(parser)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # deepspeed passes it, and sets LOCAL_RANK too
 
 
 def run(options: argparse.Namespace) -> None:
     config = load_config(options.config, options.overrides)
     rank, ranks = prepare_environment()
+    watch = Watch(rank, config.train.hang_minutes)
     deal(config.data.lanes, config.train.micro_batch, rank, ranks)  # refuse now, before the slow imports
 
     if not config.log.deepspeed:
@@ -27,5 +30,7 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.launch.trainer.loop import train
     from longcarry.launch.trainer.ranks import join
 
-    with join(config.log.deepspeed) as joined:
-        train(config, joined)
+    with join(watch, config.log.deepspeed) as joined:
+        status = train(config, joined)
+    if status:
+        sys.exit(status)

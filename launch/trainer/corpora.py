@@ -10,32 +10,27 @@ from longcarry.data.documents import read_documents, standard_library
 from longcarry.data.manifest import MANIFEST
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
-from longcarry.launch.trainer.ranks import Ranks
 
 
-def open_corpora(config: Config, run_dir: Path, ranks: Ranks) -> tuple[Corpus, Corpus | None]:
+def open_corpora(config: Config, run_dir: Path) -> tuple[Corpus, Corpus | None]:
     """The training corpus, and the held-out one if there is one."""
     data = config.data
     folders = {"train": data.train, "validation": data.validation}
     if data.train == BUILT_IN_CORPUS:
         made = run_dir / BUILT_IN_CORPUS
-        if ranks.is_first:
-            _shard_standard_library(made, data.tokenizer or BYTES.name)
-        ranks.wait()
+        _shard_standard_library(made, data.tokenizer or BYTES.name)
         folders = {"train": f"{made}/train", "validation": data.validation or f"{made}/validation"}
     corpora = {}
     for key, folder in folders.items():
         try:
             if folder:
-                corpora[key] = Corpus(Path(folder).expanduser(), data.lanes)
+                corpora[key] = Corpus(Path(folder).expanduser().absolute(), data.lanes)
         except UserError as error:
             raise UserError(f"data.{key}: {error}") from None
     train, validation = corpora["train"], corpora.get("validation")
-    if ranks.is_first:
-        _check_tokenizer(config, train, validation)
-        for corpus in corpora.values():
-            corpus.check_sizes()
-    ranks.wait()
+    _check_tokenizer(config, train, validation)
+    for corpus in corpora.values():
+        corpus.check_sizes()
     return train, validation
 
 
@@ -64,7 +59,7 @@ def _check_tokenizer(config: Config, train: Corpus, validation: Corpus | None) -
         )
     if validation:
         other = validation.manifest.tokenizer
-        if (other.fingerprint, other.eos_id) != (used.fingerprint, used.eos_id):
+        if not other.gives_the_ids_of(used):
             raise UserError(
                 f"data.validation was made with the tokenizer {other.name} and EOS {other.eos_id}, "
                 f"but {made} and EOS {used.eos_id}; shard both alike"

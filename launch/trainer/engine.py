@@ -14,39 +14,12 @@ from torch import Tensor
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
 from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.block import Block, Execution
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 MOMENTS = ("exp_avg", "exp_avg_sq")
-MAX_BUCKET = 100_000_000
-
-
-def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
-    layer = 16 * config.model.hidden_size**2  # its parameters, roughly
-    bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
-    partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
-    if config.train.zero == 3:
-        partitioning |= {
-            "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
-            # With the defaults, a model of up to a billion parameters would be whole by the end of each forward pass.
-            "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": 4 * layer,
-            "stage3_prefetch_bucket_size": layer,
-        }
-    if config.train.offload_optimizer:
-        partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    return {
-        "train_micro_batch_size_per_gpu": rows,
-        "managed_gradient_accumulation": False,
-        "gradient_clipping": config.optimizer.clip or 0.0,
-        "bf16": {"enabled": config.train.precision == "bf16"},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "zero_optimization": partitioning,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
-    }
 
 
 class Engine:
@@ -81,6 +54,7 @@ class Engine:
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
 
     def forward(self, batch: MicroBatch, state: State) -> Output:
+        self.ranks.watch.beat()
         tokens, starts, targets = (self._to_device(torch.from_numpy(array)) for array in batch)
         if self.config.train.carry == "none":
             starts = F.pad(starts[:, 1:], (1, 0), value=True)
@@ -110,14 +84,21 @@ class Engine:
         copies the fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
         for name, shape in self.shapes.items():
             self.put(name, "weight", weight_of(name, shape))
-        loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
-        assert loss is not None
-        self.backward(loss)
+        self.backward(self._filler_loss())
         if self.step(0.0) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
         self.updates = updates
         for state in self._adamw.state.values():
             state["step"].fill_(updates)
+
+    def spoil(self) -> None:
+        """Have the next `step` drop the gradient. A NaN is the one way to do that which every ZeRO stage knows."""
+        self.backward(self._filler_loss() * math.nan)
+
+    def _filler_loss(self) -> Tensor:
+        loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
+        assert loss is not None
+        return loss
 
     def get(self, name: str, slot: str) -> Tensor:
         """A parameter's fp32 "weight" or one of its `MOMENTS`, whole. All ranks must call it together."""

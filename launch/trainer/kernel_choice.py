@@ -6,8 +6,8 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.kernels.backends import PORTABLE, Kernels, triton_kernels
 from longcarry.kernels.checks import faults
-from longcarry.launch.trainer.engine import DTYPES
 from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
 
 

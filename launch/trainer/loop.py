@@ -1,10 +1,9 @@
 """A run from start to end: take chunks, carry state, step, log, save."""
 
-import math
+import signal
 import time
-from collections import Counter
 from contextlib import ExitStack, closing
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
@@ -12,97 +11,121 @@ from longcarry.configs.schema import Config
 from longcarry.data.batches import batches
 from longcarry.data.corpus import Corpus
 from longcarry.data.layout import Layout, deal
+from longcarry.launch.plan import summary
 from longcarry.launch.trainer import hardware, run_folder
-from longcarry.launch.trainer.checkpoints import Checkpoints, Progress
+from longcarry.launch.trainer.checkpoint_format import Record
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.evaluation import evaluate
 from longcarry.launch.trainer.kernel_choice import choose_execution
 from longcarry.launch.trainer.metrics import Metrics
+from longcarry.launch.trainer.progress import Progress, restore, snapshot
 from longcarry.launch.trainer.ranks import Ranks
-from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts, stream_of
+from longcarry.launch.trainer.saver import Saver
 from longcarry.launch.trainer.step import take_step
-from longcarry.model.weights import initial_weight, part_of
+from longcarry.launch.watch import PLANNED
+
+STOP_FILE = "STOP"
 
 
-def train(config: Config, ranks: Ranks) -> None:
-    """Start the run in `config.run_dir`, or resume it."""
+def train(config: Config, ranks: Ranks) -> int:
+    """Start the run in `config.run_dir`, or resume it. Returns the exit status."""
     run_dir = Path(config.run_dir).expanduser().absolute()
     layout = deal(config.data.lanes, config.train.micro_batch, ranks.rank, ranks.size)
-    with run_folder.hold(run_dir, ranks):
-        corpus, held_out = open_corpora(config, run_dir, ranks)
-        resumed = run_folder.checkpoint_to_resume(run_dir, config, corpus, ranks)
-        if resumed and resumed[1].step >= config.train.steps:
-            ranks.say(f"{run_dir} has reached step {resumed[1].step}; raise train.steps, or choose another run_dir")
-            return
+    with run_folder.hold(run_dir, ranks), ExitStack() as stack:
+        corpus, held_out = ranks.first_says(lambda: open_corpora(config, run_dir))
+        checkpoint = checkpoint_to_resume(run_dir, config, corpus, ranks)
+        step = checkpoint.record.step if checkpoint else 0
+        if step >= config.train.steps:
+            ranks.say(f"{run_dir} has reached step {step}; raise train.steps, or choose another run_dir")
+            return 0
+        ranks.first_says(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
         engine = Engine(config, choose_execution(config, ranks), layout.rows, ranks)
-        ranks.say(_summary(engine, layout, corpus))
-        checkpoints = Checkpoints(run_dir / "checkpoints", engine, layout, corpus)
-        progress = checkpoints.load(*resumed) if resumed else _begin(engine, layout)
-        ranks.say(f"resuming {run_dir} after step {progress.step}" if resumed else f"starting {run_dir}")
-        with ExitStack() as stack:
-            metrics = None
-            if ranks.is_first:
-                run_folder.write_config(run_dir, config)
-                metrics = stack.enter_context(closing(Metrics(run_dir, progress.step, config.train.steps)))
-            _loop(engine, layout, corpus, held_out, progress, checkpoints, metrics)
-    ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
+        ranks.say(summary(config, engine.shapes, ranks.size, ranks.device.type, corpus))
+        ranks.say(f"resuming from {checkpoint.path}" if checkpoint else f"starting {run_dir}, which has no checkpoint")
+        progress = restore(engine, layout, stream_of(config, corpus), checkpoint)
+        saver, metrics = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks))), None
+        if ranks.is_first:
+            run_folder.write_config(run_dir, config)
+            metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
+        ranks.watch.guard(ranks.first_is_alive)
+        stop = Run(run_dir, engine, layout, corpus, held_out, progress, saver, metrics).loop()
+    if progress.step == config.train.steps:
+        ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
+        return 0
+    cause = "as asked" if stop == PLANNED else f"on {signal.Signals(stop).name}"
+    ranks.say(f"stopped {cause}, and saved step {progress.step}; the same command resumes")
+    return 0 if stop == PLANNED else 128 + stop
 
 
-def _loop(
-    engine: Engine, layout: Layout, corpus: Corpus, held_out: Corpus | None,
-    progress: Progress, checkpoints: Checkpoints, metrics: Metrics | None,
-) -> None:  # fmt: skip
-    config, steps = engine.config, engine.config.train.steps
-    tokens, states, skipped = progress.tokens, progress.states, 0
-    stream = batches(corpus, config.data, config.seed, layout, progress.cursors)
-    for step in range(progress.step + 1, steps + 1):
-        began = time.perf_counter()
-        batch = next(stream)
-        waited = time.perf_counter() - began
-        values = take_step(engine, layout, batch, states, learning_rate(config.optimizer, step, steps))
-        tokens += config.data.tokens_per_step
-        values |= {"tokens": tokens} | _speed(engine, time.perf_counter() - began, waited, values["attended_keys"])
+@dataclass
+class Run:
+    folder: Path
+    engine: Engine
+    layout: Layout
+    corpus: Corpus
+    held_out: Corpus | None
+    progress: Progress
+    saver: Saver
+    metrics: Metrics | None
 
-        if held_out and (step % config.eval.every == 0 or step == steps):
-            values |= evaluate(engine, layout, held_out)
-        if metrics:
-            metrics.log(step, values)
-        skipped = 0 if math.isfinite(values["grad_norm"]) else skipped + 1
-        if skipped > config.train.max_skipped_steps:
-            raise UserError(f"the gradient was not finite in the last {skipped} steps (train.max_skipped_steps)")
-        if step % config.checkpoint.every == 0 or step == steps:
-            if metrics:
-                metrics.flush()
-            checkpoints.save(Progress(step, tokens, batch.cursors, states))
+    def loop(self) -> int:
+        """Returns the signal that stopped it, or 0."""
+        engine, config, progress = self.engine, self.engine.config, self.progress
+        stream, skipped = batches(self.corpus, config.data, config.seed, self.layout, progress.cursors), 0
+        while True:
+            began = time.perf_counter()
+            batch = next(stream)
+            waited = time.perf_counter() - began
+            values = take_step(engine, self.layout, batch, progress)
+            values |= self._speed(time.perf_counter() - began, waited, values["attended_keys"])
 
+            step, last = progress.step, progress.step == config.train.steps
+            if self.held_out and (step % config.eval.every == 0 or last):
+                values |= evaluate(engine, self.layout, self.held_out)
+            if self.metrics:
+                self.metrics.log(step, values)
+            skipped = skipped + 1 if values["skipped"] else 0
+            if skipped > config.train.max_skipped_steps:
+                self.saver.wait()
+                raise UserError(f"the last {skipped} steps were all skipped (train.max_skipped_steps)")
 
-def _begin(engine: Engine, layout: Layout) -> Progress:
-    engine.begin(partial(initial_weight, engine.config.model, engine.config.seed))
-    return Progress(0, 0, {}, [engine.zero_state() for _ in layout.groups])
+            stop, overdue = map(int, engine.ranks.largest([self._stop_request(), self.saver.is_overdue()]).tolist())
+            if stop or last or overdue or step % config.checkpoint.every == 0 or config.checkpoint.is_milestone(step):
+                self._save()
+            if stop or last:
+                self.saver.wait()
+                engine.ranks.first_says(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
+                return stop
 
+    def _stop_request(self) -> int:
+        ranks = self.engine.ranks
+        return ranks.watch.stop or (PLANNED if ranks.is_first and (self.folder / STOP_FILE).exists() else 0)
 
-def _speed(engine: Engine, seconds: float, waited: float, attended_keys: float) -> dict[str, float]:
-    """The slowest and fullest rank's figures."""
-    config, ranks = engine.config, engine.ranks
-    seconds, waited, memory = ranks.largest([seconds, waited, hardware.peak_memory(ranks.device)]).tolist()
-    rate = config.data.tokens_per_step / seconds
-    speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
-    if peak := hardware.peak_flops(config, ranks.device):
-        speed["mfu"] = rate * hardware.flops_per_token(config.model, engine.shapes, attended_keys) / (peak * ranks.size)
-    return speed
+    def _save(self) -> None:
+        config, progress = self.engine.config, self.progress
+        if self.metrics:
+            self.metrics.flush()
+        record = Record(
+            step=progress.step,
+            updates=self.engine.updates,
+            tokens=progress.tokens,
+            recent_losses=progress.recent_losses,
+            model=config.model,
+            tokenizer=self.corpus.manifest.tokenizer,
+            stream=stream_of(config, self.corpus),
+        )
+        self.saver.wait()
+        self.saver.save(record, snapshot(self.engine, self.layout, progress))
 
-
-def _summary(engine: Engine, layout: Layout, corpus: Corpus) -> str:
-    data, train, ranks = engine.config.data, engine.config.train, engine.ranks
-    counts = Counter({"backbone": 0, "DSRN": 0, "MoDA": 0})
-    for name, shape in engine.shapes.items():
-        counts[part_of(name)] += math.prod(shape)
-    epochs = train.steps * data.tokens_per_step / corpus.manifest.tokens
-    return (
-        f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
-        f"ranks: {ranks.size} on {ranks.device.type}, ZeRO-{train.zero}, {train.precision}; "
-        f"each runs {len(layout.groups) * data.chunks_per_step} × [{layout.rows}, {data.chunk}] tokens a step\n"
-        f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; "
-        f"{train.steps:,} steps are {epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens"
-    )
+    def _speed(self, seconds: float, waited: float, attended_keys: float) -> dict[str, float]:
+        """The slowest and fullest rank's figures."""
+        config, ranks = self.engine.config, self.engine.ranks
+        seconds, waited, memory = ranks.largest([seconds, waited, hardware.peak_memory(ranks.device)]).tolist()
+        rate = config.data.tokens_per_step / seconds
+        speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
+        if peak := hardware.peak_flops(config, ranks.device):
+            flops = hardware.flops_per_token(config.model, self.engine.shapes, attended_keys)
+            speed["mfu"] = rate * flops / (peak * ranks.size)
+        return speed

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -23,7 +25,7 @@ class Metrics:
     def __init__(self, run_dir: Path, resumed: int, steps: int) -> None:
         path = run_dir / "metrics.jsonl"
         lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        replace_durably(path, b"".join(lines[:resumed]))
+        replace_durably(path, b"".join(line for line in lines if _step_of(line) <= resumed))
         self._file = path.open("a", encoding="utf-8")
         self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=resumed + 1, flush_secs=20, max_queue=1000)
         self._bar = None
@@ -42,6 +44,8 @@ class Metrics:
         self._show(step, values)
 
     def flush(self) -> None:
+        """Before a checkpoint, so that no crash leaves a gap below it."""
+        os.fsync(self._file.fileno())
         self._board.flush()
 
     def close(self) -> None:
@@ -61,8 +65,8 @@ class Metrics:
             pace = (now - self._first[1]) / (step - self._first[0])
             line += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"
         notes = f"  held-out loss {values['val_loss']:.4f}" if "val_loss" in values else ""
-        if not math.isfinite(values["grad_norm"]):
-            notes += "  SKIPPED: the gradient is not finite"
+        if values["skipped"]:
+            notes += "  SKIPPED: a loss spike, or a gradient that is not finite"
         if self._bar is not None:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update()
@@ -71,6 +75,11 @@ class Metrics:
             tqdm.write(f"step {step}/{self._steps}  {line}{notes}", file=sys.stdout)
             sys.stdout.flush()
             self._printed_at = now
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that a crash has cut short."""
+    return int(found[1]) if (found := re.fullmatch(rb'{"step": (\d+),.*}\r?\n', line)) else math.inf
 
 
 def _tag(name: str) -> str:

@@ -2,9 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import deepspeed
 import torch
@@ -12,11 +13,18 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
+from longcarry.configs.errors import UserError
+from longcarry.launch.watch import Watch
+
+T = TypeVar("T")
+
 
 class Ranks(NamedTuple):
     rank: int
     size: int
     device: torch.device
+    store: dist.Store
+    watch: Watch
 
     @property
     def is_first(self) -> bool:
@@ -30,6 +38,7 @@ class Ranks(NamedTuple):
         """The sum over all ranks, in fp64. It stays on the device, so the host does not wait for it."""
         total = torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True, copy=True)
         dist.all_reduce(total, op)
+        self.watch.beat()
         return total
 
     def largest(self, value: Tensor | float | list[float]) -> Tensor:
@@ -41,12 +50,33 @@ class Ranks(NamedTuple):
         dist.all_gather_object(values, value)
         return values
 
+    def first_says(self, function: Callable[[], T]) -> T:
+        """Only the first rank calls `function`. Every rank gets its result, or its `UserError`."""
+        outcome: list[Any] = [None]
+        try:
+            outcome = [function() if self.is_first else None]
+        except UserError as error:
+            outcome = [error]
+        dist.broadcast_object_list(outcome)
+        self.watch.beat()
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+    def first_is_alive(self) -> bool:
+        """Safe on any thread. The first rank, or its launcher, serves the store."""
+        try:
+            self.store.num_keys()
+        except RuntimeError:
+            return False
+        return True
+
     def wait(self) -> None:
         self.total(0).item()
 
 
 @contextmanager
-def join(chatter: bool = False) -> Iterator[Ranks]:
+def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
     """Join the ranks that `launch.environment` has found."""
     if chatter:
         for log in (deepspeed.logger, *deepspeed.logger.handlers):
@@ -60,10 +90,13 @@ def join(chatter: bool = False) -> Iterator[Ranks]:
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     backend = accelerator.communication_backend_name()
+    patience = timedelta(seconds=2 * watch.hang_seconds + 60)  # so that the watch, which shows stacks, comes first
     if os.environ["WORLD_SIZE"] == "1":
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # needs no port
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=chatter)
-    ranks = Ranks(dist.get_rank(), dist.get_world_size(), torch.device(accelerator.current_device_name()))
+        dist.init_process_group(backend, timeout=patience, store=dist.HashStore(), rank=0, world_size=1)  # no port
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=chatter, timeout=patience)
+    device, world = torch.device(accelerator.current_device_name()), dist.group.WORLD
+    assert world is not None
+    ranks = Ranks(world.rank(), world.size(), device, world.get_group_store(), watch)
     yield ranks
     # Not after an exception: the other ranks may be inside a collective, and the launcher will end them.
     ranks.wait()

@@ -1,17 +1,14 @@
-"""The run folder: one job at a time, and only for the run that it holds."""
+"""The run folder, which one job holds at a time."""
 
 import errno
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import dump_config
 from longcarry.configs.schema import BUILT_IN_CORPUS, Config
-from longcarry.data.corpus import Corpus
-from longcarry.launch.trainer.checkpoints import Record, complete, read_record, stream_of
 from longcarry.launch.trainer.files import replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
@@ -19,51 +16,23 @@ from longcarry.launch.trainer.ranks import Ranks
 @contextmanager
 def hold(run_dir: Path, ranks: Ranks) -> Iterator[None]:
     """The lock dies with its process, so a dead job blocks nobody."""
-    if not ranks.is_first:
-        yield
-        return
-    run_dir.mkdir(parents=True, exist_ok=True)
-    with (run_dir / ".lock").open("w") as lock:
+
+    def lock() -> None:
+        (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(stack.enter_context((run_dir / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"another job is training in {run_dir}; stop it, or choose another run_dir") from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             ranks.say(f"{run_dir} is on a file system without locks, so a second job there would go unnoticed")
+
+    with ExitStack() as stack:
+        ranks.first_says(lock)
+        if not all(ranks.gather((run_dir / ".lock").exists())):
+            raise UserError(f"run_dir {run_dir} must be on a file system that every node shares")
         yield
-
-
-def checkpoint_to_resume(run_dir: Path, config: Config, corpus: Corpus, ranks: Ranks) -> tuple[Path, Record] | None:
-    """The newest checkpoint, if there is one. Refuses a config under which it would mean something else."""
-    if ranks.is_first:
-        (run_dir / "checkpoints").mkdir(exist_ok=True)
-    found = ranks.gather(complete(run_dir / "checkpoints")[-1:] if ranks.is_first else None)[0]
-    if not all(ranks.gather((run_dir / ".lock").exists())):
-        raise UserError(f"run_dir {run_dir} must be on a file system that every node shares")
-    if not found:
-        return None
-    record = read_record(found[0])
-    then, now = record.stream, stream_of(corpus, config.data.lanes, config.seed)
-    changes = [
-        *_changes("model", record.model.model_dump(), config.model.model_dump()),
-        *_changes("data.lanes", then.lanes, now.lanes),
-        *_changes("seed", then.seed, now.seed),
-    ]
-    if then.fingerprint != now.fingerprint:
-        changes.append(f"data.train, {corpus.folder}, holds other tokens")
-    if changes:
-        raise UserError(f"cannot resume {run_dir}: {'; '.join(changes)}. Change that back, or choose another run_dir")
-    return found[0], record
-
-
-def _changes(key: str, then: Any, now: Any) -> Iterator[str]:
-    if isinstance(then, dict) and isinstance(now, dict):
-        for name in then:
-            yield from _changes(f"{key}.{name}", then[name], now[name])
-    elif then != now:
-        yield f"{key} was {then} and is now {now}"
 
 
 def write_config(run_dir: Path, config: Config) -> None:

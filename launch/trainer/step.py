@@ -1,37 +1,52 @@
 """One optimizer step."""
 
 import math
+from statistics import fmean, stdev
 
 import torch
 
 from longcarry.data.batches import Batch
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.engine import Engine
-from longcarry.model.state import State
+from longcarry.launch.trainer.progress import Progress
+from longcarry.launch.trainer.schedule import learning_rate
+
+REMEMBERED_LOSSES = 128
+LOSSES_TO_JUDGE_BY = 16
 
 
-def take_step(engine: Engine, layout: Layout, batch: Batch, states: list[State], lr: float) -> dict[str, float]:
-    """Advance `states`, one for each group of lanes, and the weights. Returns the step's measurements.
+def take_step(engine: Engine, layout: Layout, batch: Batch, progress: Progress) -> dict[str, float]:
+    """Advance the weights and `progress`. Returns the step's measurements."""
+    config, recent = engine.config, progress.recent_losses
+    values = _accumulate(engine, layout, batch, progress)
+    deviations = config.train.skip_spikes
+    if deviations and len(recent) >= LOSSES_TO_JUDGE_BY and values["loss"] > fmean(recent) + deviations * stdev(recent):
+        engine.spoil()
+    lr = learning_rate(config.optimizer, progress.step + 1, config.train.steps)
+    grad_norm = engine.step(lr)
+    if skipped := not math.isfinite(grad_norm):
+        progress.states = [state.without_non_finite_rows() for state in progress.states]
+    if math.isfinite(values["loss"]):  # spikes too, so that a lasting change of level is soon accepted
+        progress.recent_losses = [*recent, values["loss"]][-REMEMBERED_LOSSES:]
+    progress.step, progress.cursors = progress.step + 1, batch.cursors
+    progress.tokens += config.data.tokens_per_step
+    return values | {"grad_norm": grad_norm, "lr": lr, "tokens": progress.tokens, "skipped": int(skipped)}
 
-    Sums stay on the device until the optimizer has run, so the host never waits for a micro-batch.
-    """
+
+def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress) -> dict[str, float]:
+    """Sums stay on the device until the last pass, so the host never waits for a micro-batch."""
     ranks, data = engine.ranks, engine.config.data
     targets = ranks.total(sum(int((micro.targets >= 0).sum()) for chunks in batch.groups for micro in chunks))
     targets = targets.clamp(min=1).float()
     losses, measured = [], []
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
         for micro in chunks:
-            _, loss, state, statistics = engine.forward(micro, states[group])
+            _, loss, state, statistics = engine.forward(micro, progress.states[group])
             assert loss is not None
             engine.backward(loss / targets)
-            states[group] = state.map(torch.Tensor.detach)
+            progress.states[group] = state.map(torch.Tensor.detach)
             losses.append(loss.detach())
             measured.append(torch.stack(list(statistics.values()))[:, : len(lanes)].detach())  # without filler rows
-    grad_norm = engine.step(lr)
-    if not math.isfinite(grad_norm):
-        states[:] = [state.without_non_finite_rows() for state in states]
-
     loss = torch.stack(losses).double().sum() / targets
     means = torch.cat(measured, 1).double().sum(1) / (data.lanes * data.chunks_per_step)
-    values = ranks.total(torch.cat([loss[None], means])).tolist()
-    return dict(zip(["loss", *statistics], values, strict=True)) | {"grad_norm": grad_norm, "lr": lr}
+    return dict(zip(["loss", *statistics], ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))

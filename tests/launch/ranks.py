@@ -6,7 +6,7 @@ import os
 import pickle
 import socket
 import tempfile
-from multiprocessing.connection import wait
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Job(NamedTuple):
     failed: bool
     output: str
     results: list
+    statuses: list
 
 
 def free_port():
@@ -36,36 +37,63 @@ def _rank(folder, environment, function, arguments):
     (folder / environment["RANK"]).write_bytes(pickle.dumps(function(*arguments)))
 
 
-def launch(count, function, *arguments):
+class Running:
     """As a launcher does: when one rank fails, the others are killed."""
-    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "log").touch()
-        environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        ranks = [PROCESSES.Process(target=_rank, args=(folder, own, function, arguments)) for own in environments]
-        try:
-            for rank in ranks:
-                rank.start()
-            while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-                if any(rank.exitcode for rank in ranks):
-                    break
-                assert wait(running, HANG_SECONDS), f"the ranks hang:\n{(folder / 'log').read_text()}"
-            failed = any(rank.exitcode for rank in ranks)
-            if failed:
-                ranks[0].join(1)  # it may be about to say why
-        finally:
-            for rank in ranks:
-                rank.kill()
-                rank.join()
-        results = [] if failed else [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
-        return Job(failed, (folder / "log").read_text(), results)
+
+    def __init__(self, count, function, *arguments, **environment):
+        environment |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        self._scratch, self._ended = tempfile.TemporaryDirectory(), None
+        self._folder = Path(self._scratch.name)
+        (self._folder / "log").touch()
+        environments = [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        self.ranks = [
+            PROCESSES.Process(target=_rank, args=(self._folder, own, function, arguments), daemon=True)
+            for own in environments
+        ]
+        for rank in self.ranks:
+            rank.start()
+
+    def output(self):
+        return (self._folder / "log").read_text()
+
+    def is_over(self):
+        statuses = [rank.exitcode for rank in self.ranks]
+        return any(statuses) or None not in statuses
+
+    def end(self):
+        self._ended = self._ended or self._end()
+        return self._ended
+
+    def _end(self):
+        with self._scratch:
+            try:
+                wait_until(self.is_over, HANG_SECONDS, "the ranks")
+                self.ranks[0].join(1)  # it may be about to say why another has failed
+                statuses = [rank.exitcode for rank in self.ranks]
+            finally:
+                for rank in self.ranks:
+                    rank.kill()
+                    rank.join()
+            files = [] if any(statuses) else [self._folder / str(rank) for rank in range(len(self.ranks))]
+            return Job(any(statuses), self.output(), [pickle.loads(file.read_bytes()) for file in files], statuses)
+
+
+def launch(count, function, *arguments):
+    return Running(count, function, *arguments).end()
+
+
+def wait_until(condition, seconds, what):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.01 + seconds / 10_000)
 
 
 def _joined(function, *arguments):
     from longcarry.launch.trainer.ranks import join
+    from longcarry.launch.watch import Watch
 
-    with join() as ranks:
+    with join(Watch(int(os.environ["RANK"]), hang_minutes=5)) as ranks:
         return function(ranks, *arguments)
 
 
@@ -82,8 +110,12 @@ def _command(arguments):
     main(arguments)
 
 
-def try_to_train(config, run_dir, *overrides, ranks=1):
-    return launch(ranks, _command, ["train", str(config), f"run_dir={run_dir}", *overrides])
+def start_training(config, run_dir, *overrides, ranks=1, **environment):
+    return Running(ranks, _command, ["train", str(config), f"run_dir={run_dir}", *overrides], **environment)
+
+
+def try_to_train(config, run_dir, *overrides, **options):
+    return start_training(config, run_dir, *overrides, **options).end()
 
 
 def train(config, run_dir, *overrides, ranks=1):
@@ -99,3 +131,13 @@ def metrics(run_dir):
 
 def column(lines, *names):
     return [line[name] for line in lines for name in names if name in line]
+
+
+def steps_logged(run_dir):
+    return (run_dir / "metrics.jsonl").read_bytes().count(b"\n") if (run_dir / "metrics.jsonl").exists() else 0
+
+
+def board_points(run_dir, tag="train/loss"):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return [(point.step, point.value) for point in EventAccumulator(str(run_dir / "tensorboard")).Reload().Scalars(tag)]

@@ -1,6 +1,7 @@
 """What DeepSpeed does with our gradients. Adam hides a wrong scale, so these read gradients from its first moment."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -46,12 +47,15 @@ def random_rows(rows, chunk):
     return MicroBatch(tokens, np.arange(chunk) % 11 == np.zeros((rows, 1)), targets)
 
 
-def step_on(engine, rows, states, lr=0.01):
+def step_on(engine, rows, states):
+    from longcarry.launch.trainer.progress import Progress
     from longcarry.launch.trainer.step import take_step
 
     layout = deal(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    return take_step(engine, layout, Batch(groups, {}), states, lr)
+    values = take_step(engine, layout, Batch(groups, {}), progress := Progress(states))
+    states[:] = progress.states
+    return values
 
 
 def one_step(ranks, config, rows):
@@ -105,13 +109,15 @@ def gate_biases(ranks, config):
     engine = started(config, ranks)
     before = engine.get("injectors.0.b_g", "weight").clone()
     for _ in range(3):
-        step_on(engine, random_rows(2, 16), [engine.zero_state()], lr=1e-3)
+        step_on(engine, random_rows(2, 16), [engine.zero_state()])
     return before, engine.get("injectors.0.b_g", "weight")
 
 
 @each_stage
 def test_under_bf16_a_long_half_life_is_kept_and_gate_biases_move(configured):
-    config = configured("train.precision=bf16", "model.dsrn.half_life=[1, 4096]", "optimizer.eps=1e-20")
+    config = configured(
+        "train.precision=bf16", "model.dsrn.half_life=[1, 4096]", "optimizer.eps=1e-20", "optimizer.lr=2e-3"
+    )
     before, after = on_ranks(2, gate_biases, config)[0]
     assert math.log(2) / torch.nn.functional.softplus(before[-1].double()) == pytest.approx(4096, rel=1e-5)
     assert ((after - before).abs() > 1e-6).all() and ((after - before).abs() < 2**-6).all()  # less than bf16 can show
@@ -138,3 +144,20 @@ def test_a_nan_on_one_rank_skips_the_step_on_all_and_restarts_its_lane(configure
         assert math.isnan(norm) and unchanged
         assert position == (0 if rank == 1 else 32)
         assert math.isfinite(next_norm) and updates == 2
+
+
+def waits_for_the_device(ranks, config):
+    from deepspeed.accelerator import get_accelerator
+
+    engine, counts = started(config, ranks), []
+    for lanes in (1, 1, 1, 1, 6):  # DeepSpeed's timers begin after a few steps
+        with mock.patch.object(get_accelerator(), "synchronize") as synchronize:
+            step_on(engine, random_rows(lanes, 16), [engine.zero_state()] * lanes)
+        counts.append(synchronize.call_count)
+    return counts
+
+
+@pytest.mark.parametrize("zero", [1])
+def test_the_host_waits_for_the_device_no_more_often_with_more_micro_batches(configured):
+    (counts,) = on_ranks(1, waits_for_the_device, configured("train.precision=bf16"))
+    assert counts[-1] == counts[-2]

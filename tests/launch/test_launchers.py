@@ -76,7 +76,7 @@ def _device_chosen(visible):
 
     gpus = mock.Mock(wraps=ranks.get_accelerator())
     gpus.device_name.return_value, gpus.device_count.return_value, gpus.set_device.return_value = "cuda", visible, None
-    with mock.patch.object(ranks, "get_accelerator", return_value=gpus), ranks.join():
+    with mock.patch.object(ranks, "get_accelerator", return_value=gpus), ranks.join(mock.Mock(hang_seconds=60)):
         return gpus.set_device.call_args.args[0], int(os.environ["LOCAL_RANK"])
 
 

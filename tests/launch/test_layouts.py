@@ -5,6 +5,7 @@ import shutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
@@ -91,3 +92,31 @@ def test_a_restart_on_the_same_layout_is_exact_to_the_bit(config_file, tmp_path,
     assert len(records) == 1  # it holds every file's checksum
     plain, _ = train_plainly(load_config(str(config_file)))
     assert column(resumed, "loss", "grad_norm") == pytest.approx(plain, rel=3e-2)
+
+
+def test_two_ranks_then_one_then_four(config_file, tmp_path):
+    options = ["train.steps=20", "checkpoint.every=7", "checkpoint.keep=9"]
+    unbroken = train(config_file, tmp_path / "unbroken", *options, ranks=2)
+    run_dir = shutil.copytree(tmp_path / "unbroken", tmp_path / "moved")
+    for after, ranks, zero in ((7, 1, 3), (14, 4, 2)):
+        for later in (path for path in run_dir.glob("checkpoints/*") if path.name > f"step-{after:08d}"):
+            shutil.rmtree(later)
+        lanes = run_dir.glob(f"checkpoints/step-{after:08d}/lanes/*")
+        assert sum(load_file(lane)["position"] > 8 for lane in lanes) >= 2  # in mid-document, past the window
+        moved = train(config_file, run_dir, *options, f"train.zero={zero}", "train.micro_batch=1", ranks=ranks)
+    print(f"worst error {max(abs(a['loss'] / b['loss'] - 1) for a, b in zip(moved, unbroken, strict=True)):.1e}")
+    assert column(moved, *CURVES) == pytest.approx(column(unbroken, *CURVES), rel=1e-4)
+
+
+def test_a_branch_goes_on_from_any_checkpoint_under_its_own_schedule_and_data(config_file, tmp_path):
+    trunk = train(config_file, tmp_path / "trunk")
+    branch = f"checkpoint.branch_from={tmp_path}/trunk/checkpoints/step-00000003"
+    same = train(config_file, tmp_path / "same", branch)
+    assert column(same, "step", *CURVES) == column(trunk[3:], "step", *CURVES)
+    assert column(train(config_file, tmp_path / "same", branch, "train.steps=7"), "step") == [4, 5, 6, 7]
+    cool_down = ["train.steps=8", "optimizer.schedule=wsd", "optimizer.decay_share=0.25", "optimizer.final_lr_share=0"]
+    other_data = [f"data.train={config_file.parent}/validation", "data.lanes=2"]
+    cooled = train(
+        config_file, tmp_path / "cooled", f"checkpoint.branch_from={tmp_path}/trunk", *cool_down, *other_data
+    )
+    assert column(cooled, "step", "lr") == [7, 0.01, 8, 0] and cooled[0]["loss"] < trunk[1]["loss"]

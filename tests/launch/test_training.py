@@ -53,14 +53,15 @@ def _train_counting_launches(arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import loop
 
-    loop_itself, launched = loop._loop, set()
+    loop_itself, launched = loop.Run.loop, set()
 
     def watched(*given):
         with mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run) as run:
-            loop_itself(*given)
+            stop = loop_itself(*given)
         launched.update(call.args[0].fn.__name__ for call in run.call_args_list)
+        return stop
 
-    with mock.patch.object(loop, "_loop", watched):
+    with mock.patch.object(loop.Run, "loop", watched):
         main(["train", *arguments])
     return launched
 
@@ -71,7 +72,7 @@ def test_the_trainer_steps_through_the_triton_kernels_as_through_the_portable_on
         2, _train_counting_launches, [str(config_file), f"run_dir={tmp_path}", "train.kernels=triton", *options]
     )
     assert not job.failed, job.output
-    assert "kernels: Triton, checked" in job.output and len(job.results[0]) == 9
+    assert "kernels: Triton, checked" in job.output and len(job.results[0]) == 10
     portable = train(config_file, tmp_path / "portable", *options)
     assert column(metrics(tmp_path), "loss", "grad_norm") == pytest.approx(column(portable, "loss", "grad_norm"), 1e-5)
 
@@ -96,7 +97,7 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_used_on_none(config_file):
 
 def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, config_file):
     lines, board = metrics(finished[0]), EventAccumulator(str(finished[0] / "tensorboard")).Reload()
-    names = ["loss", "grad_norm", "lr", "tokens", "attended_keys", "val_loss", "val_tokens"]
+    names = ["loss", "grad_norm", "lr", "tokens", "skipped", "attended_keys", "val_loss", "val_tokens"]
     tags = {name: f"train/{name}" for name in names}
     tags |= {name: f"speed/{name}" for name in ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")}
     for name in ("h_norm", "c_norm", "gate", "half_life", "surprise"):
@@ -107,7 +108,8 @@ def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, co
     for name, tag in tags.items():
         points = board.Scalars(tag)
         assert [point.step for point in points] == ([3, 6] if name.startswith("val") else [1, 2, 3, 4, 5, 6])
-        assert [point.value for point in points] == pytest.approx(column(lines, name)) and points[-1].value > 0
+        assert [point.value for point in points] == pytest.approx(column(lines, name))
+        assert (points[-1].value > 0) == (name != "skipped")
     assert column(lines, "tokens") == [160 * step for step in column(lines, "step")]
     assert lines[-1]["val_tokens"] == Manifest.read(config_file.parent / "validation").tokens
     assert lines[-1]["val_loss"] < lines[2]["val_loss"]
@@ -156,7 +158,7 @@ def test_a_config_that_does_not_fit_is_refused_and_nothing_is_lost(finished, con
 
 def test_a_diverged_run_stops_and_leaves_valid_json(config_file, tmp_path):
     job = try_to_train(config_file, tmp_path, "optimizer.lr=1e30", "train.max_skipped_steps=1", "train.steps=50")
-    assert job.failed and "SKIPPED" in job.output and "not finite in the last 2 steps" in job.output
+    assert job.failed and "SKIPPED" in job.output and "the last 2 steps were all skipped" in job.output
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line, parse_constant=pytest.fail)["grad_norm"] for line in lines[-2:]] == [None, None]
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longcarry.kernels.checks import relative_error
+from longcarry.model.audit import logits_in_chunks
 from tests.support import (
     ON_GPU,
     SHAPE,
@@ -15,7 +16,6 @@ from tests.support import (
     each_backend_and_precision,
     flat,
     lively,
-    logits_in_chunks,
     packed,
     shape,
     weight_gradients,

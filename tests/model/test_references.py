@@ -5,6 +5,7 @@ import torch
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from longcarry.kernels.checks import relative_error
+from longcarry.model.audit import logits_in_chunks
 from tests import oracles
 from tests.support import (
     DEVICE,
@@ -12,7 +13,6 @@ from tests.support import (
     each_backend_and_precision,
     flat,
     lively,
-    logits_in_chunks,
     packed,
     shape,
     weight_gradients,

@@ -5,9 +5,10 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
+from longcarry.model.audit import logits_in_chunks
 from longcarry.model.decoder import Decoder
 from longcarry.model.weights import initialise, part_of
-from tests.support import BACKENDS, DEVICE, lively, logits_in_chunks, packed, shape, zero_state
+from tests.support import BACKENDS, DEVICE, lively, packed, shape, zero_state
 
 
 def fresh(seed=0, **changes):

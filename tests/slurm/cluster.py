@@ -5,20 +5,12 @@ import os
 import socket
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.launch.ranks import free_port
+from tests.launch.ranks import free_port, wait_until
 
 NODES = ("alpha", "beta")
-
-
-def wait_until(condition, seconds, what):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.2)
 
 
 class Cluster:
@@ -50,7 +42,7 @@ def _configure(folder):
         "SlurmctldPort": free_port(),
         "SlurmUser": user,
         "SlurmdUser": user,
-        "AuthInfo": f"socket={folder}/munge,cred_expire=30",
+        "AuthInfo": f"socket={folder}/munge,cred_expire=5",
         "CommunicationParameters": "NoInAddrAny,NoCtldInAddrAny",
         "StateSaveLocation": folder,
         "SlurmdSpoolDir": folder / "%n",
@@ -63,13 +55,18 @@ def _configure(folder):
         "SelectTypeParameters": "CR_CPU",
         "GresTypes": "gpu",
         "SlurmdParameters": "config_overrides",
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "CANCEL",
+        "ReturnToService": 2,
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     for node in NODES:
         (folder / node).mkdir()
         lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=16 Gres=gpu:2")
-    (folder / "slurm.conf").write_text("\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES State=UP\n"]))
+    lines.append("PartitionName=all Nodes=ALL Default=YES PriorityTier=1 GraceTime=60")
+    lines.append("PartitionName=urgent Nodes=ALL PriorityTier=2")
+    (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
     for index, device in enumerate(("/dev/null", "/dev/zero")):
         (folder / f"gpu{index}").symlink_to(device)
     (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=nvidia_gpu_env\n")
@@ -95,9 +92,9 @@ def started():
         daemon("slurmctld", "-D")
         for node in NODES:
             daemon("slurmd", "-D", "-N", node)
-        wait_until(lambda: cluster.run("sinfo", "-hN", "--format=%t", check=False).split() == ["idle"] * 2, 60, "nodes")
+        wait_until(lambda: cluster.run("sinfo", "-hN", "-o%t", check=False).split() == ["idle"] * 4, 60, "nodes")
         try:
             yield cluster
         finally:
-            cluster.run("scancel", "--partition=all")
+            cluster.run("scancel", f"--user={getpass.getuser()}")
             wait_until(lambda: not cluster.run("squeue", "--noheader"), 60, "the jobs to end")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.ranks import column, metrics, train
+from tests.launch.ranks import board_points, column, metrics, steps_logged, train, wait_until
 from tests.slurm.cluster import started
 from tests.support import ROOT
 
@@ -86,3 +86,55 @@ def test_each_gpu_gets_a_rank_and_each_rank_its_cpus(cluster, folder, request_, 
     job = cluster.submit(*request_.split(), SCRIPT, "tiny", cwd=folder, LONGCARRY_SITE=str(folder / "site.sh"))
     assert cluster.outcome(job) == "COMPLETED", log(folder, job)
     assert sorted(log(folder, job).splitlines()) == [f"{task}|127.0.0.1 loaded longcarry train tiny" for task in tasks]
+
+
+def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_dead_node(cluster, config_file, folder):
+    options = ["train.steps=80", "eval.every=40", "checkpoint.every=30"]
+    job = cluster.submit("-N2", SCRIPT, config_file, "run_dir=run", *options, cwd=folder)
+
+    def in_life(number, act):
+        wait_until(lambda: len(lives()) == number and "\nstep " in lives()[-1], 200, f"life {number}")
+        act()
+
+    def lives():
+        return log(folder, job).split("\nparameters: ")[1:] if (folder / f"longcarry-{job}.log").exists() else []
+
+    def kill_a_node():
+        cluster.run("scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test")
+        cluster.run("scontrol", "update", "NodeName=beta", "State=RESUME")
+
+    in_life(1, lambda: cluster.run("scancel", "--batch", "--signal=USR1", job))  # what the time limit sends
+    in_life(2, lambda: cluster.run("scontrol", "requeue", job))
+    in_life(3, lambda: cluster.submit("-N2", "--exclusive", "--partition=urgent", "--wrap=true", cwd=folder))
+    in_life(4, kill_a_node)
+    assert cluster.outcome(job) == "COMPLETED", log(folder, job)
+    unbroken = train(config_file, folder / "local", *options, ranks=2)
+    assert len(lives()) == 5
+    assert "requeueing, before the time limit" in lives()[0] and "as the job was preempted" in lives()[2]
+    assert all("and saved step" in life for life in lives()[:3])
+    assert column(metrics(folder / "run"), "step", *CURVES) == column(unbroken, "step", *CURVES)
+    assert board_points(folder / "run") == board_points(folder / "local")
+
+
+def test_a_cancelled_job_saves_and_is_not_requeued(cluster, config_file, folder):
+    job = cluster.submit("-N2", SCRIPT, config_file, "run_dir=run", "train.steps=1e5", cwd=folder)
+    wait_until(lambda: steps_logged(folder / "run"), 200, "a step")
+    cluster.run("scancel", job)
+    assert cluster.outcome(job) == "CANCELLED"
+    assert (folder / f"run/checkpoints/step-{steps_logged(folder / 'run'):08d}").exists(), log(folder, job)
+
+
+def test_the_time_limits_own_warning_requeues(cluster, config_file, folder):
+    job = cluster.submit("-N2", "--time=1", SCRIPT, config_file, "run_dir=run", "train.steps=1e5", cwd=folder)
+    wait_until(lambda: "Restarts=1" in cluster.run("scontrol", "show", "job", job), 200, "the requeue")
+    cluster.run("scancel", job)
+    assert "and saved step" in log(folder, job) and "requeueing, before the time limit" in log(folder, job)
+
+
+def test_after_a_sigterm_the_ranks_have_time_to_save(cluster, folder):
+    rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; sleep 100 & wait'
+    (folder / "site.sh").write_text(f"container=(bash -c '{rank}')\n")
+    job = cluster.submit("-N2", SCRIPT, "tiny", cwd=folder, LONGCARRY_SITE=str(folder / "site.sh"))
+    wait_until(lambda: any(log(folder, job).count("ready") == 2 for _ in folder.glob("*.log")), 60, "the ranks")
+    cluster.run("scancel", job)
+    assert cluster.outcome(job) == "CANCELLED" and log(folder, job).count("saved") == 2, log(folder, job)

@@ -1,0 +1,57 @@
+"""Check a config and its data without a GPU, and show what the run will take."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.load import load_config
+from longcarry.data.layout import deal
+from longcarry.launch.commands.arguments import add_config, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--gpus", metavar="N", type=positive, default=1, help="in the whole job (%(default)s)")
+
+
+def run(options: argparse.Namespace) -> None:
+    config, ranks = load_config(options.config, options.overrides), options.gpus
+    layout = deal(config.data.lanes, config.train.micro_batch, 0, ranks)
+
+    import torch
+
+    from longcarry.launch import plan
+    from longcarry.launch.trainer.corpora import open_corpora
+    from longcarry.launch.trainer.settings import deepspeed_config
+    from longcarry.model.audit import TOLERANCE, audit
+    from longcarry.model.decoder import Decoder
+
+    with tempfile.TemporaryDirectory() as scratch:
+        corpus, held_out = open_corpora(config, Path(scratch))
+        for opened in filter(None, (corpus, held_out)):
+            for span in {opened.spans * part // 16 for part in range(16)}:
+                opened.read(span)
+    with torch.device("meta"):
+        shapes = {name: weight.shape for name, weight in Decoder(config.model).named_parameters()}
+    memory = plan.memory(config, shapes, ranks) | {"activations, roughly": plan.activations(config, ranks)}
+    print(plan.summary(config, shapes, ranks, "GPUs", corpus))
+    if filler := 1 - config.data.lanes / (ranks * len(layout.groups) * layout.rows):
+        print(f"filler: {filler:.0%} of all rows; none if data.lanes is a multiple of {ranks * layout.rows}")
+    print(f"memory a GPU: {_size(sum(memory.values()))}")
+    for part, size in memory.items():
+        print(f"  {part:<22}{_size(size):>10}")
+    print(f"traffic a step: {_size(plan.traffic(config, shapes, ranks))} from each GPU")
+    print(f"checkpoint: up to {_size(plan.checkpoint_size(config, shapes))}")
+    print(f"DeepSpeed config: {json.dumps(deepspeed_config(config, layout.rows), indent=2)}")
+    torch.set_num_threads(1)  # more only slow a model this small, and a login node is shared
+    errors = audit(config.model)
+    for guarantee, error in errors.items():
+        print(f"{guarantee}: {'holds' if error < TOLERANCE else 'BROKEN'} (error {error:.0e} on a reduced model)")
+    if broken := [guarantee for guarantee, error in errors.items() if error >= TOLERANCE]:
+        raise UserError(f"the model leaks: it is not {' or '.join(broken)}")
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

@@ -1,0 +1,80 @@
+"""What a run will take, worked out from its config."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from longcarry.configs.schema import Config
+from longcarry.data.corpus import Corpus
+from longcarry.data.layout import deal
+from longcarry.kernels.loss import TILE
+from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
+from longcarry.model.state import State
+from longcarry.model.weights import part_of
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def summary(config: Config, shapes: Shapes, ranks: int, device: str, corpus: Corpus) -> str:
+    data, train, layout = config.data, config.train, deal(config.data.lanes, config.train.micro_batch, 0, ranks)
+    counts = Counter({"backbone": 0, "DSRN": 0, "MoDA": 0})
+    for name, shape in shapes.items():
+        counts[part_of(name)] += math.prod(shape)
+    epochs = train.steps * data.tokens_per_step / corpus.manifest.tokens
+    return (
+        f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
+        f"ranks: {ranks} on {device}, ZeRO-{train.zero}, {train.precision}; "
+        f"each runs {len(layout.groups) * data.chunks_per_step} × [{layout.rows}, {data.chunk}] tokens a step\n"
+        f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; {train.steps:,} steps are "
+        f"{epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens, so {max(0, 1 - 1 / epochs):.0%} are repeats"
+    )
+
+
+def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
+    """Bytes on a rank's device that outlast a pass. The factors are measured on DeepSpeed."""
+    train, count, width = config.train, _count(shapes), DTYPES[config.train.precision].itemsize
+    layout, in_host_memory = deal(config.data.lanes, train.micro_batch, 0, ranks), train.offload_optimizer
+    state = State.zeros(config.model, len(layout.groups) * layout.rows, DTYPES[train.precision], "meta")
+    bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
+    gradients = {
+        1: 6 * count if width == 2 and not in_host_memory else 4 * count + bucket,  # an fp32 sum, and one pass's own
+        2: 0 if in_host_memory else 4 * count / ranks,
+        3: 4 * count / ranks + bucket,
+    }
+    return {
+        "parameters": count * width / (ranks if train.zero == 3 else 1),
+        "gradients": gradients[train.zero],
+        "optimizer": 0 if in_host_memory else count * (8 if (width, train.zero) == (4, 3) else 12) / ranks,
+        "carried state": sum(tensor.nbytes for tensor in state.tensors().values()),
+    }
+
+
+def activations(config: Config, ranks: int) -> float:
+    """Roughly, in bytes: what one pass saves for its backward pass, and the loss's tile."""
+    model, width = config.model, DTYPES[config.train.precision].itemsize
+    layers, hidden = model.num_hidden_layers, model.hidden_size
+    layer = (11 if model.moda else 7) * hidden + 3 * model.intermediate_size
+    injectors = [6 * hidden + 3 * model.dsrn.state_dim] * (layers // model.dsrn.stride) if model.dsrn else []
+    depth = 2 * model.moda.depth_kv_heads * model.head_dim if model.moda and model.has_depth_path else 0
+    blocks = [*(layer + index * depth for index in range(layers)), *injectors]
+    saved = len(blocks) * hidden + max(blocks) if config.train.activation_checkpointing else sum(blocks)
+    tokens = deal(config.data.lanes, config.train.micro_batch, 0, ranks).rows * config.data.chunk
+    loss = model.vocab_size * (min(tokens, TILE["cuda"]) * (4 + 2 * width) + hidden * (4 + width))
+    return tokens * width * (saved + (layers * hidden if depth else 0)) + loss
+
+
+def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
+    """Bytes that a rank sends in a step, with ring collectives. Gradients travel in fp32."""
+    train, width = config.train, DTYPES[config.train.precision].itemsize
+    passes = len(deal(config.data.lanes, train.micro_batch, 0, ranks).groups) * config.data.chunks_per_step
+    by_stage = {1: 8 + width, 2: 8 * passes + width, 3: (4 + 2 * width) * passes}
+    return _count(shapes) * by_stage[train.zero] * (ranks - 1) / ranks
+
+
+def checkpoint_size(config: Config, shapes: Shapes) -> float:
+    """Bytes, when every window is full."""
+    return 12 * _count(shapes) + memory(config, shapes, 1)["carried state"]
+
+
+def _count(shapes: Shapes) -> int:
+    return sum(map(math.prod, shapes.values()))

@@ -1,0 +1,104 @@
+"""Find the checkpoint that a run goes on from, and refuse a config under which it would mean something else."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config
+from longcarry.data.corpus import Corpus
+from longcarry.launch.trainer.checkpoint_format import Checkpoint, Damaged, Stream, by_step, read_checkpoint, verify
+from longcarry.launch.trainer.files import replace_durably
+from longcarry.launch.trainer.ranks import Ranks
+
+
+def stream_of(config: Config, corpus: Corpus) -> Stream:
+    return Stream(fingerprint=corpus.manifest.fingerprint, lanes=config.data.lanes, seed=config.seed)
+
+
+def checkpoint_to_resume(run_dir: Path, config: Config, corpus: Corpus, ranks: Ranks) -> Checkpoint | None:
+    """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
+    own = ranks.first_says(lambda: list(by_step(run_dir / "checkpoints").values()))
+    if own:
+        found = _newest_whole(own, ranks)
+        if changes := [*_model_changes(found, config, corpus), *_stream_changes(found, config, corpus)]:
+            raise UserError(
+                f"cannot resume {run_dir}: {'; '.join(changes)}. Change that back, or choose another run_dir"
+            )
+        if ranks.is_first:
+            for damaged in own[own.index(found.path) + 1 :]:
+                _set_aside(damaged)
+        return found
+    if config.checkpoint.branch_from is None:
+        return None
+    source = Path(config.checkpoint.branch_from).expanduser()
+    if not source.is_dir():
+        raise UserError(f"checkpoint.branch_from: {source} is neither a checkpoint nor a run folder")
+    found = _newest_whole(ranks.first_says(lambda: list(by_step(source / "checkpoints").values()) or [source]), ranks)
+    if changes := list(_model_changes(found, config, corpus)):
+        raise UserError(f"cannot branch from {found.path}: {'; '.join(changes)}")
+    if found.record.step >= config.train.steps:
+        raise UserError(f"train.steps counts on from the branch, at step {found.record.step}; give more than that")
+    if changes := list(_stream_changes(found, config, corpus)):
+        ranks.say(f"the lanes start afresh, at the beginning of the data, because {'; '.join(changes)}")
+    return found
+
+
+def _newest_whole(paths: list[Path], ranks: Ranks) -> Checkpoint:
+    """The ranks share the reading."""
+    for path in reversed(paths):
+        try:
+            checkpoint, fault = read_checkpoint(path), None
+            verify(checkpoint, list(checkpoint.record.crc32)[ranks.rank :: ranks.size])
+        except Damaged as error:
+            fault = str(error)
+        if not (faults := set(filter(None, ranks.gather(fault)))):
+            return checkpoint
+        ranks.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
+    raise UserError(f"no checkpoint in {paths[0].parent} is whole; restore one, or choose another run_dir")
+
+
+def _set_aside(path: Path) -> None:
+    """Out of the way of the step that will be saved again, and not deleted."""
+    while (aside := path.with_name(f"damaged-{path.name}")).exists():
+        _set_aside(aside)
+    path.rename(aside)
+
+
+def _model_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
+    yield from _changes("model", found.record.model.model_dump(), config.model.model_dump())
+    then, now = found.record.tokenizer, corpus.manifest.tokenizer
+    if not then.gives_the_ids_of(now):
+        yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"
+
+
+def _stream_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
+    then, now = found.record.stream, stream_of(config, corpus)
+    yield from _changes("data.lanes", then.lanes, now.lanes)
+    yield from _changes("seed", then.seed, now.seed)
+    if then.fingerprint != now.fingerprint:
+        yield f"data.train, {corpus.folder}, holds other tokens"
+
+
+def _changes(key: str, then: Any, now: Any) -> Iterator[str]:
+    if isinstance(then, dict) and isinstance(now, dict):
+        for name in then:
+            yield from _changes(f"{key}.{name}", then[name], now[name])
+    elif then != now:
+        yield f"{key} was {then} and is now {now}"
+
+
+def limit_restarts(run_dir: Path, step: int, limit: int) -> None:
+    """End a SLURM job that keeps being restarted without reaching a new checkpoint."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    path, restarts = run_dir / ".restarts", int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    place = f"job {os.environ['SLURM_JOB_ID']}, step {step}"
+    on_arrival = (json.loads(path.read_bytes()) if path.exists() else {}).get(place, restarts)
+    if restarts - on_arrival > limit:
+        raise UserError(
+            f"restarted {restarts - on_arrival} times without getting past step {step} (train.max_restarts)"
+        )
+    replace_durably(path, json.dumps({place: on_arrival}).encode())

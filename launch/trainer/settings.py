@@ -1,0 +1,37 @@
+"""The DeepSpeed config, derived from ours."""
+
+from typing import Any
+
+import torch
+
+from longcarry.configs.schema import Config
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+MAX_BUCKET = 100_000_000
+
+
+def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
+    layer = 16 * config.model.hidden_size**2  # its parameters, roughly
+    bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
+    partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
+    if config.train.zero == 3:
+        partitioning |= {
+            "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
+            # With the defaults, a model of up to a billion parameters would be whole by the end of each forward pass.
+            "stage3_max_reuse_distance": 0,
+            "stage3_max_live_parameters": 4 * layer,
+            "stage3_prefetch_bucket_size": layer,
+        }
+    if config.train.offload_optimizer:
+        partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    return {
+        "train_micro_batch_size_per_gpu": rows,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": config.optimizer.clip or 0.0,
+        "bf16": {"enabled": config.train.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU before every micro-batch
+        "zero_optimization": partitioning,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
+    }
