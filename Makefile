@@ -29,6 +29,9 @@ lint: setup
 test: lint
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
+bench: setup
+	"$(BIN)/python" -m benchmarks.cpu
+
 # For an offline x86-64 host with Python 3.12, torch, transformers, tensorboard, hypothesis and pytest-xdist.
 HOST := --only-binary :all: --python-version 3.12 $(foreach glibc,_2_28 _2_17 2014,--platform manylinux$(glibc)_x86_64)
 wheels: setup
