@@ -23,9 +23,10 @@ from longcarry.data.corpus import Corpus
 from longcarry.data.layout import deal
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
+from longcarry.launch.trainer.hardware import keep_freed_memory
 
 LONGCARRY = Path(sys.executable).with_name("longcarry")
-DOCUMENT, STEPS = 2048, 5
+DOCUMENT, STEPS = 2048, 4
 SMALL = load_config("small")
 TOKENS = SMALL.data.chunk  # in a step: one lane's
 
@@ -88,6 +89,7 @@ def reading_rates(folder: Path) -> tuple[float, float]:
 
 def main() -> None:
     os.environ["DS_ACCELERATOR"] = "cpu"
+    keep_freed_memory()  # for the peer too, as its user could
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads, fp32\n{'':<52}{'tokens/s':>12}{'ratio':>7}")
 
     def show(what: str, rate: float, peer: float) -> None:

@@ -9,6 +9,7 @@ the ranks' file sizes stands in.
 import argparse
 import contextlib
 import itertools
+import logging
 import os
 import random
 import resource
@@ -102,6 +103,7 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=120)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # its reader reports each restart
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         (disk := Path(scratch, "disk")).mkdir()
         if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=False).returncode == 0:

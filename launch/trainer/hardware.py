@@ -1,5 +1,6 @@
 """The figures behind MFU and peak memory."""
 
+import ctypes
 import resource
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -45,6 +46,13 @@ def flops_per_token(model: ModelConfig, shapes: Mapping[str, Sequence[int]], att
     if model.has_depth_path:
         total += 12 * model.hidden_size * layers * (layers - 1) / 2
     return total
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the kernel, and a step on a CPU then faults every page in again."""
+    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -14,6 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from longcarry.configs.errors import UserError
+from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.watch import Watch
 
 T = TypeVar("T")
@@ -85,6 +86,7 @@ def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
     if accelerator.device_name() == "cpu":
         # DeepSpeed would spend a minute compiling this for an inference all-reduce that training never calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        keep_freed_memory()
     else:
         # With --gpus-per-task=1, every task sees its own GPU as device 0.
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
