@@ -118,7 +118,7 @@ def _explain(error: ErrorDetails) -> str:
         case "missing":
             return f"{key} is required{HINTS.get(key, '')}"
         case "value_error":
-            return f"{key}: {error['ctx']['error']}"
+            return f"{key}: {error['ctx']['error']}".removeprefix(": ")
         case "model_type":
             return f"{key} is a section with keys of its own, not the value {error['input']!r}"
     return f"{key}: {error['msg']}, not {'null' if error['input'] is None else repr(error['input'])}"

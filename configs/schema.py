@@ -121,7 +121,7 @@ class DataConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt
     micro_batch: PositiveInt = 1
-    carry: Literal["detached", "none"] = "detached"
+    carry: Literal["detached", "exact", "none"] = "detached"
     zero: Annotated[int, Field(ge=1, le=3)] = 1
     offload_optimizer: bool = False
     precision: Literal["bf16", "fp32"] = "bf16"
@@ -178,3 +178,9 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _a_cut_to_cross(self) -> Self:
+        if self.train.carry == "exact" and self.data.chunks_per_step < 2:
+            raise ValueError("train.carry=exact crosses the cuts inside a step; use data.chunks_per_step=2 or more")
+        return self

@@ -34,7 +34,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     """Bytes on a rank's device that outlast a pass. The factors are measured on DeepSpeed."""
     train, count, width = config.train, _count(shapes), DTYPES[config.train.precision].itemsize
     layout, in_host_memory = deal(config.data.lanes, train.micro_batch, 0, ranks), train.offload_optimizer
-    state = State.zeros(config.model, len(layout.groups) * layout.rows, DTYPES[train.precision], "meta")
+    copies = len(layout.groups) + (config.data.chunks_per_step if train.carry == "exact" else 0)
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
     gradients = {
         1: 6 * count if width == 2 and not in_host_memory else 4 * count + bucket,  # an fp32 sum, and one pass's own
@@ -45,7 +45,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
         "parameters": count * width / (ranks if train.zero == 3 else 1),
         "gradients": gradients[train.zero],
         "optimizer": 0 if in_host_memory else count * (8 if (width, train.zero) == (4, 3) else 12) / ranks,
-        "carried state": sum(tensor.nbytes for tensor in state.tensors().values()),
+        "carried state": copies * layout.rows * _lane_size(config),
     }
 
 
@@ -67,13 +67,20 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     """Bytes that a rank sends in a step, with ring collectives. Gradients travel in fp32."""
     train, width = config.train, DTYPES[config.train.precision].itemsize
     passes = len(deal(config.data.lanes, train.micro_batch, 0, ranks).groups) * config.data.chunks_per_step
-    by_stage = {1: 8 + width, 2: 8 * passes + width, 3: (4 + 2 * width) * passes}
+    gathers = 2 * passes + (passes - passes // config.data.chunks_per_step if train.carry == "exact" else 0)
+    by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
     return _count(shapes) * by_stage[train.zero] * (ranks - 1) / ranks
 
 
 def checkpoint_size(config: Config, shapes: Shapes) -> float:
     """Bytes, when every window is full."""
-    return 12 * _count(shapes) + memory(config, shapes, 1)["carried state"]
+    return 12 * _count(shapes) + config.data.lanes * _lane_size(config)
+
+
+def _lane_size(config: Config) -> int:
+    return sum(
+        x.nbytes for x in State.zeros(config.model, 1, DTYPES[config.train.precision], "meta").tensors().values()
+    )
 
 
 def _count(shapes: Shapes) -> int:

@@ -95,7 +95,9 @@ class Decoder(nn.Module):
         head = self.embed_tokens.weight if config.tie_word_embeddings else parameter(config.vocab_size, width)
         self.lm_head = Head(head, self.execution.compiled)
 
-    def forward(self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None) -> Output:
+    def forward(
+        self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None, with_head: bool = True
+    ) -> Output:
         """One chunk: `tokens`, `starts` and `targets` are [B, T]. A negative target is masked."""
         x = self.embed_tokens(tokens)
         at = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
@@ -115,5 +117,5 @@ class Decoder(nn.Module):
                 sources[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=self.config.rms_norm_eps)
             carried.append(after)
         statistics["attended_keys"] = (at.position + 1).clamp(max=self.config.window).float().mean(1)
-        logits, loss = self.lm_head(self.norm(x), targets)
+        logits, loss = self.lm_head(self.norm(x), targets) if with_head else (None, None)
         return Output(logits, loss, State(at.position[:, -1] + 1, tuple(carried)), statistics)

@@ -53,12 +53,16 @@ class Engine:
     def zero_state(self) -> State:
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
 
-    def forward(self, batch: MicroBatch, state: State) -> Output:
+    def forward(self, batch: MicroBatch, state: State, with_head: bool = True) -> Output:
         self.ranks.watch.beat()
         tokens, starts, targets = (self._to_device(torch.from_numpy(array)) for array in batch)
         if self.config.train.carry == "none":
             starts = F.pad(starts[:, 1:], (1, 0), value=True)
-        return self._deepspeed(tokens, starts, state, targets)
+        return self._deepspeed(tokens, starts, state, targets, with_head)
+
+    @torch.no_grad()
+    def advance(self, batch: MicroBatch, state: State) -> State:
+        return self.forward(batch, state, with_head=False).state
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         """Through pinned memory, so that the host does not wait for the work that is already queued."""
@@ -68,6 +72,11 @@ class Engine:
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
         self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the mean over ranks
+
+    def gradient_of(self, leaf: Tensor) -> Tensor:
+        """Of the loss that `backward` was given, by a tensor that is not a parameter."""
+        assert leaf.grad is not None
+        return leaf.grad / self.ranks.size
 
     def step(self, lr: float) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""

@@ -1,15 +1,18 @@
 """One optimizer step."""
 
 import math
+from functools import partial
 from statistics import fmean, stdev
 
 import torch
 
 from longcarry.data.batches import Batch
 from longcarry.data.layout import Layout
+from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.progress import Progress
 from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.model.decoder import Output
 
 REMEMBERED_LOSSES = 128
 LOSSES_TO_JUDGE_BY = 16
@@ -38,15 +41,18 @@ def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress
     ranks, data = engine.ranks, engine.config.data
     targets = ranks.total(sum(int((micro.targets >= 0).sum()) for chunks in batch.groups for micro in chunks))
     targets = targets.clamp(min=1).float()
-    losses, measured = [], []
+    losses, measured, names = [], [], ["loss"]
+
+    def note(lanes: int, output: Output) -> torch.Tensor:
+        assert output.loss is not None
+        names[1:] = output.statistics
+        losses.append(output.loss.detach())
+        measured.append(torch.stack(list(output.statistics.values()))[:, :lanes].detach())  # without filler rows
+        return output.loss / targets
+
+    passes = carry.exact if engine.config.train.carry == "exact" else carry.detached
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
-        for micro in chunks:
-            _, loss, state, statistics = engine.forward(micro, progress.states[group])
-            assert loss is not None
-            engine.backward(loss / targets)
-            progress.states[group] = state.map(torch.Tensor.detach)
-            losses.append(loss.detach())
-            measured.append(torch.stack(list(statistics.values()))[:, : len(lanes)].detach())  # without filler rows
+        progress.states[group] = passes(engine, chunks, progress.states[group], partial(note, len(lanes)))
     loss = torch.stack(losses).double().sum() / targets
     means = torch.cat(measured, 1).double().sum(1) / (data.lanes * data.chunks_per_step)
-    return dict(zip(["loss", *statistics], ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))
+    return dict(zip(names, ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))

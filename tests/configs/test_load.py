@@ -12,8 +12,9 @@ def load_text(tmp_path, text, *overrides, encoding="utf-8"):
     return load_config(str(tmp_path / "mine.yaml"), overrides)
 
 
-def test_the_six_recipes():
-    assert recipe_names() == ["qwen2-0.5b-dsrn", "qwen2-0.5b-dsrn-moda", "qwen2-7b-dsrn", "small", "tiny", "wyrm"]
+def test_the_recipes():
+    qwen2 = ["qwen2-0.5b-dsrn", "qwen2-0.5b-dsrn-long", "qwen2-0.5b-dsrn-moda", "qwen2-7b-dsrn"]
+    assert recipe_names() == [*qwen2, "small", "tiny", "wyrm"]
 
 
 @pytest.mark.parametrize("recipe", recipe_names())
@@ -58,6 +59,7 @@ def test_overrides_reach_lists_sections_and_switches():
         ("lr: 3", "did you mean optimizer.lr?"),
         ("train.steps: 3", "nest the parts"),
         ("train: {precision: fp16}", "train.precision: Input should be 'bf16' or 'fp32', not 'fp16'"),
+        ("train: {carry: exact}", "use data.chunks_per_step=2 or more"),
         ("train: 3", "train is a section"),
         ("model: {num_key_value_heads: 3}", "must divide num_attention_heads=4; use one of [1, 2, 4]"),
         ("model: {hidden_size: 100}", "use a multiple of 8"),

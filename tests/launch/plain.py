@@ -36,8 +36,9 @@ def train_plainly(config):
     state, curve = State.zeros(config.model, data.lanes), []
     for step in range(1, config.train.steps + 1):
         loss = 0
-        for _ in range(data.chunks_per_step):
-            micro = pack(lanes, data.lanes, data.chunk)
+        cuts = 1 if config.train.carry == "exact" else data.chunks_per_step
+        for _ in range(cuts):
+            micro = pack(lanes, data.lanes, data.chunk * data.chunks_per_step // cuts)
             micro.starts[:, 0] |= config.train.carry == "none"
             part, state = summed_loss(model, micro, state.map(torch.Tensor.detach))
             loss += part / data.tokens_per_step

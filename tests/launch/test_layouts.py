@@ -48,6 +48,7 @@ def test_every_layout_trains_as_one_plain_process(config_file, tmp_path, ranks, 
         "train.zero=2 train.offload_optimizer=true optimizer.clip=null",
         "train.zero=3 train.offload_optimizer=true model.tie_word_embeddings=false",
         "train.zero=3 train.activation_checkpointing=true",
+        "train.zero=3 train.carry=exact model.sinks=0",
         "train.zero=2 train.activation_checkpointing=true train.carry=none",
         "train.zero=1 model.dsrn=null model.moda=null model.sinks=0 optimizer.schedule=wsd",
     ],
@@ -59,6 +60,7 @@ def test_every_option_trains_as_one_plain_process(config_file, tmp_path, options
 
 def test_compiled_blocks_under_zero_3_train_as_one_plain_process(config_file, tmp_path):
     options = ["train.compile=true", "train.zero=3", "train.activation_checkpointing=true", "model.moda=null"]
+    options += ["data.validation=null"]  # which would double the compiling
     assert_as_one_plain_process(tmp_path, train(config_file, tmp_path, *options, ranks=2))
 
 
