@@ -24,7 +24,7 @@ def summary(config: Config, shapes: Shapes, ranks: int, device: str, corpus: Cor
     return (
         f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
         f"ranks: {ranks} on {device}, ZeRO-{train.zero}, {train.precision}; "
-        f"each runs {len(layout.groups) * data.chunks_per_step} × [{layout.rows}, {data.chunk}] tokens a step\n"
+        f"each runs {len(layout.groups) * data.chunks_per_step} passes of [{layout.rows}, {data.chunk}] tokens a step\n"
         f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; {train.steps:,} steps are "
         f"{epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens, so {max(0, 1 - 1 / epochs):.0%} are repeats"
     )

@@ -61,8 +61,22 @@ def _store_sums(
 
 
 @triton.jit
-def _sees(query_document: tl.tensor, key_document: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    return (query_document == key_document) & (key <= query)
+def _load_tile(
+    k: tl.tensor, v: tl.tensor, token: tl.tensor, present: tl.tensor,
+    G: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The numbers of this program's key vectors, φ of those, and the values."""
+    group = token * G + tl.program_id(1)
+    at, inside = _cells(group, present, D, BLOCK)
+    return group, _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+
+
+@triton.jit
+def _sees(document: tl.tensor, KEY_AXIS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Which of a tile's queries sees which of its keys."""
+    index = tl.arange(0, TILE)
+    earlier = tl.expand_dims(index, 1 - KEY_AXIS) <= tl.expand_dims(index, KEY_AXIS)
+    return (document[:, None] == document[None, :]) & earlier
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -102,9 +116,7 @@ def tile_outputs(
     T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, present, document = _locate(starts, T, TILE)
-    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
-    at, inside = _cells(group, present, D, BLOCK)
-    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    group, keys, values = _load_tile(k, v, token, present, G, D, BLOCK)
     matrix, normaliser = _load_sums(before, D, BLOCK)
     matrix = matrix.to(keys.dtype)
     for member in range(R):
@@ -112,7 +124,7 @@ def tile_outputs(
         at, inside = _cells(head, present, D, BLOCK)
         queries = _phi(q, at, inside)
         numerator = tl.where(document[:, None] == 0, dot(queries, tl.trans(matrix)), 0.0)
-        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        seen = _sees(document, 1, TILE)
         weights = tl.where(seen, dot(queries, tl.trans(keys)), 0.0).to(keys.dtype)
         carried = tl.where(document == 0, tl.sum(queries.to(tl.float32) * normaliser, 1), 0.0)
         denominator = tl.sum(weights.to(tl.float32), 1) + carried + EPS
@@ -147,9 +159,7 @@ def denominator_gradients(
 ) -> None:  # fmt: skip
     """A kernel of its own, because `query_gradients` has no registers to spare."""
     token, present, document = _locate(starts, T, TILE)
-    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
-    at, inside = _cells(group, present, D, BLOCK)
-    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    group, keys, values = _load_tile(k, v, token, present, G, D, BLOCK)
     matrix, normaliser, mean = _load_centred(before, keys, D, BLOCK)
     for member in range(R):
         head = group * R + member
@@ -157,7 +167,7 @@ def denominator_gradients(
         queries, d_numerator = _phi(q, at, inside), _d_numerator(d_out, denominators, head, present, at, inside)
         carried = dot(d_numerator, matrix) + tl.sum(d_numerator.to(tl.float32) * mean, 1)[:, None] * normaliser
         total = tl.where(document == 0, tl.sum(queries.to(tl.float32) * carried, 1), 0.0)
-        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        seen = _sees(document, 1, TILE)
         weights = tl.where(seen, dot(queries, tl.trans(keys)), 0.0).to(keys.dtype)  # rounded as in the denominator
         total += tl.sum(weights.to(tl.float32) * dot(d_numerator, tl.trans(values)), 1)
         tl.store(d_denominators + head, -total / tl.load(denominators + head, present, 1.0), present)
@@ -171,16 +181,14 @@ def query_gradients(
 ) -> None:  # fmt: skip
     """Also the gradient that the tile's own queries send to the sums that entered it."""
     token, present, document = _locate(starts, T, TILE)
-    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
-    at, inside = _cells(group, present, D, BLOCK)
-    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    group, keys, values = _load_tile(k, v, token, present, G, D, BLOCK)
     matrix, normaliser, mean = _load_centred(before, keys, D, BLOCK)
     for member in range(R):
         head = group * R + member
         at, inside = _cells(head, present, D, BLOCK)
         d_numerator = _d_numerator(d_out, denominators, head, present, at, inside)
         d_denominator = tl.load(d_denominators + head, present, 0.0)[:, None]
-        seen = _sees(document[:, None], document[None, :], index[:, None], index[None, :])
+        seen = _sees(document, 1, TILE)
         d_weights = tl.where(seen, dot(d_numerator, tl.trans(values)) + d_denominator, 0.0).to(keys.dtype)
         left = tl.sum(d_numerator.to(tl.float32) * mean, 1)[:, None] + d_denominator
         d_queries = tl.where(document[:, None] == 0, dot(d_numerator, matrix) + left * normaliser, 0.0)
@@ -205,9 +213,7 @@ def key_value_gradients(
     T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     token, present, document = _locate(starts, T, TILE)
-    index, group = tl.arange(0, TILE), token * G + tl.program_id(1)
-    at, inside = _cells(group, present, D, BLOCK)
-    keys, values = _phi(k, at, inside), tl.load(v + at, inside, 0.0)
+    group, keys, values = _load_tile(k, v, token, present, G, D, BLOCK)
     d_matrix, d_normaliser = _load_sums(d_after, D, BLOCK)
     d_matrix = d_matrix.to(keys.dtype)
     lasts = (document == tl.max(document, 0))[:, None]
@@ -215,12 +221,13 @@ def key_value_gradients(
     d_values = tl.where(lasts, dot(keys, tl.trans(d_matrix)), 0.0)
     for member in range(R):
         head = group * R + member
-        head_at, head_inside = _cells(head, present, D, BLOCK)
-        queries = _phi(q, head_at, head_inside)
-        d_numerator = _d_numerator(d_out, denominators, head, present, head_at, head_inside)
-        seen = _sees(document[None, :], document[:, None], index[None, :], index[:, None])  # keys by queries
+        at, inside = _cells(head, present, D, BLOCK)
+        queries = _phi(q, at, inside)
+        d_numerator = _d_numerator(d_out, denominators, head, present, at, inside)
+        seen = _sees(document, 0, TILE)  # keys by queries
         d_values += dot(tl.where(seen, dot(keys, tl.trans(queries)), 0.0).to(keys.dtype), d_numerator)
         d_weights = dot(values, tl.trans(d_numerator)) + tl.load(d_denominators + head, present, 0.0)[None, :]
         d_keys += dot(tl.where(seen, d_weights, 0.0).to(keys.dtype), queries)
+    at, inside = _cells(group, present, D, BLOCK)
     tl.store(d_k + at, d_keys * tl.minimum(keys.to(tl.float32), 1.0), inside)
     tl.store(d_v + at, d_values, inside)

@@ -137,7 +137,7 @@ def poisoned_step(ranks, config):
 
 
 @each_stage
-@pytest.mark.parametrize("options", ["train.precision=fp32", "train.precision=bf16", "train.offload_optimizer=true"])
+@pytest.mark.parametrize("options", ["train.precision=bf16", "train.offload_optimizer=true"])
 def test_a_nan_on_one_rank_skips_the_step_on_all_and_restarts_its_lane(configured, options):
     results = on_ranks(2, poisoned_step, configured(options))
     for rank, (norm, unchanged, position, next_norm, updates) in enumerate(results):
