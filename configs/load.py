@@ -43,6 +43,14 @@ def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def differences(key: str, then: Any, now: Any) -> Iterator[str]:
+    if isinstance(then, dict) and isinstance(now, dict):
+        for name in then:
+            yield from differences(f"{key}.{name}".lstrip("."), then[name], now[name])
+    elif then != now:
+        yield f"{key} was {then} and is now {now}"
+
+
 def _locate(source: str, folder: Path) -> Path:
     if (path := folder / Path(source).expanduser()).is_file():
         return path

@@ -3,7 +3,6 @@
 import json
 import re
 import zlib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +32,8 @@ class Record(BaseModel):
     updates: int
     tokens: int
     recent_losses: list[float]
+    milestone: bool  # never deleted, whatever a later job's config says
+    branched_from: str | None
     model: ModelConfig
     tokenizer: TokenizerRecord
     stream: Stream
@@ -65,15 +66,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(path, Record.model_validate(fields))
 
 
-def verify(checkpoint: Checkpoint, files: Iterable[str]) -> None:
-    for file in files:
-        path, crc32 = checkpoint.path / file, 0
-        if path.exists():
-            with path.open("rb") as stream:
-                while block := stream.read(2**24):
-                    crc32 = zlib.crc32(block, crc32)
-        if crc32 != checkpoint.record.crc32[file]:
-            raise Damaged(path)
+def verify(checkpoint: Checkpoint, file: str) -> None:
+    path, crc32 = checkpoint.path / file, 0
+    if path.exists():
+        with path.open("rb") as stream:
+            while block := stream.read(2**24):
+                crc32 = zlib.crc32(block, crc32)
+    if crc32 != checkpoint.record.crc32[file]:
+        raise Damaged(path)
 
 
 def _checksum(fields: dict[str, Any]) -> int:

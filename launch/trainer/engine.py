@@ -111,12 +111,14 @@ class Engine:
 
     def get(self, name: str, slot: str) -> Tensor:
         """A parameter's fp32 "weight" or one of its `MOMENTS`, whole. All ranks must call it together."""
+        self.ranks.watch.beat()
         if slot == "weight":
             return zero.safe_get_full_fp32_param(self.parameters[name])
         return zero.safe_get_full_optimizer_state(self.parameters[name], slot)
 
     def put(self, name: str, slot: str, value: Tensor) -> None:
         """Keep this rank's part of a whole tensor. Moments must come after `begin`, whose step decays them."""
+        self.ranks.watch.beat()
         parameter: Any = self.parameters[name]
         set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
         if self.config.train.zero == 3:

@@ -1,7 +1,11 @@
-"""Writes that outlast a crash."""
+"""Paths, and writes that outlast a crash."""
 
 import os
 from pathlib import Path
+
+
+def absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().resolve())
 
 
 def write_durably(path: Path, data: bytes) -> None:

@@ -47,9 +47,11 @@ def train(config: Config, ranks: Ranks) -> int:
         progress = restore(engine, layout, stream_of(config, corpus), checkpoint)
         saver, metrics = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks))), None
         if ranks.is_first:
+            if changes := run_folder.changes(run_dir, config):
+                ranks.say(f"changed since the last start: {'; '.join(changes)}")
             run_folder.write_config(run_dir, config)
             metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
-        ranks.watch.guard(ranks.first_is_alive)
+        stack.enter_context(ranks.watch.guard())
         stop = Run(run_dir, engine, layout, corpus, held_out, progress, saver, metrics).loop()
     if progress.step == config.train.steps:
         ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
@@ -112,6 +114,8 @@ class Run:
             updates=self.engine.updates,
             tokens=progress.tokens,
             recent_losses=progress.recent_losses,
+            milestone=config.checkpoint.is_milestone(progress.step),
+            branched_from=progress.branched_from,
             model=config.model,
             tokenizer=self.corpus.manifest.tokenizer,
             stream=stream_of(config, self.corpus),

@@ -13,6 +13,7 @@ from pathlib import Path
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from longcarry.launch.console import say
 from longcarry.launch.trainer.files import replace_durably
 
 SECONDS_BETWEEN_LINES = 10
@@ -72,8 +73,8 @@ class Metrics:
             self._bar.update()
         due = self._bar is None and (now - self._printed_at >= SECONDS_BETWEEN_LINES or step == self._steps)
         if notes or due:
-            tqdm.write(f"step {step}/{self._steps}  {line}{notes}", file=sys.stdout)
-            sys.stdout.flush()
+            with tqdm.external_write_mode():
+                say(f"step {step}/{self._steps}  {line}{notes}")
             self._printed_at = now
 
 

@@ -12,6 +12,7 @@ from longcarry.data.lanes import Cursor
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream, lane_file, optimizer_file, weight_file
 from longcarry.launch.trainer.engine import MOMENTS, Engine
+from longcarry.launch.trainer.files import absolute
 from longcarry.model.state import State
 from longcarry.model.weights import initial_weight
 
@@ -27,6 +28,7 @@ class Progress:
     step: int = 0
     tokens: int = 0
     recent_losses: list[float] = field(default_factory=list)
+    branched_from: str | None = None
 
 
 def snapshot(engine: Engine, layout: Layout, progress: Progress) -> Files:
@@ -64,6 +66,7 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
         for slot, moment in load_file(path / optimizer_file(name)).items():
             engine.put(name, slot, moment)
     progress.step, progress.tokens = record.step, record.tokens
+    progress.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
     if record.stream != stream:  # a branch onto other data
         return progress
     progress.recent_losses = list(record.recent_losses)

@@ -14,6 +14,7 @@ from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
 from longcarry.configs.errors import UserError
+from longcarry.launch.console import say
 from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.watch import Watch
 
@@ -33,7 +34,7 @@ class Ranks(NamedTuple):
 
     def say(self, line: str) -> None:
         if self.is_first:
-            print(line, flush=True)
+            say(line)
 
     def total(self, value: Tensor | float | list[float], op: Any = dist.ReduceOp.SUM) -> Tensor:
         """The sum over all ranks, in fp64. It stays on the device, so the host does not wait for it."""
@@ -63,14 +64,6 @@ class Ranks(NamedTuple):
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
-
-    def first_is_alive(self) -> bool:
-        """Safe on any thread. The first rank, or its launcher, serves the store."""
-        try:
-            self.store.num_keys()
-        except RuntimeError:
-            return False
-        return True
 
     def wait(self) -> None:
         self.total(0).item()

@@ -4,13 +4,13 @@ import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.load import differences
 from longcarry.configs.schema import Config
 from longcarry.data.corpus import Corpus
 from longcarry.launch.trainer.checkpoint_format import Checkpoint, Damaged, Stream, by_step, read_checkpoint, verify
-from longcarry.launch.trainer.files import replace_durably
+from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
 
@@ -26,6 +26,11 @@ def checkpoint_to_resume(run_dir: Path, config: Config, corpus: Corpus, ranks: R
         if changes := [*_model_changes(found, config, corpus), *_stream_changes(found, config, corpus)]:
             raise UserError(
                 f"cannot resume {run_dir}: {'; '.join(changes)}. Change that back, or choose another run_dir"
+            )
+        if absolute(config.checkpoint.branch_from) not in (None, found.record.branched_from):
+            raise UserError(
+                f"{run_dir} holds a run that did not branch from {config.checkpoint.branch_from}; "
+                "give the branch a run_dir of its own, or resume with checkpoint.branch_from=null"
             )
         if ranks.is_first:
             for damaged in own[own.index(found.path) + 1 :]:
@@ -51,7 +56,9 @@ def _newest_whole(paths: list[Path], ranks: Ranks) -> Checkpoint:
     for path in reversed(paths):
         try:
             checkpoint, fault = read_checkpoint(path), None
-            verify(checkpoint, list(checkpoint.record.crc32)[ranks.rank :: ranks.size])
+            for file in list(checkpoint.record.crc32)[ranks.rank :: ranks.size]:
+                verify(checkpoint, file)
+                ranks.watch.beat()
         except Damaged as error:
             fault = str(error)
         if not (faults := set(filter(None, ranks.gather(fault)))):
@@ -68,7 +75,7 @@ def _set_aside(path: Path) -> None:
 
 
 def _model_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
-    yield from _changes("model", found.record.model.model_dump(), config.model.model_dump())
+    yield from differences("model", found.record.model.model_dump(), config.model.model_dump())
     then, now = found.record.tokenizer, corpus.manifest.tokenizer
     if not then.gives_the_ids_of(now):
         yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"
@@ -76,18 +83,10 @@ def _model_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterato
 
 def _stream_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
     then, now = found.record.stream, stream_of(config, corpus)
-    yield from _changes("data.lanes", then.lanes, now.lanes)
-    yield from _changes("seed", then.seed, now.seed)
+    yield from differences("data.lanes", then.lanes, now.lanes)
+    yield from differences("seed", then.seed, now.seed)
     if then.fingerprint != now.fingerprint:
         yield f"data.train, {corpus.folder}, holds other tokens"
-
-
-def _changes(key: str, then: Any, now: Any) -> Iterator[str]:
-    if isinstance(then, dict) and isinstance(now, dict):
-        for name in then:
-            yield from _changes(f"{key}.{name}", then[name], now[name])
-    elif then != now:
-        yield f"{key} was {then} and is now {now}"
 
 
 def limit_restarts(run_dir: Path, step: int, limit: int) -> None:

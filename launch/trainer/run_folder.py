@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import dump_config
+from longcarry.configs.load import differences, dump_config, load_config
 from longcarry.configs.schema import BUILT_IN_CORPUS, Config
-from longcarry.launch.trainer.files import replace_durably
+from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
 
@@ -35,11 +35,23 @@ def hold(run_dir: Path, ranks: Ranks) -> Iterator[None]:
         yield
 
 
+def changes(run_dir: Path, config: Config) -> list[str]:
+    """Since the config was last written there."""
+    try:
+        before = load_config(str(run_dir / "config.yaml"))
+    except UserError:
+        return []
+    return list(differences("", before.model_dump(), _resolved(run_dir, config).model_dump()))
+
+
 def write_config(run_dir: Path, config: Config) -> None:
+    replace_durably(run_dir / "config.yaml", dump_config(_resolved(run_dir, config)).encode())
+
+
+def _resolved(run_dir: Path, config: Config) -> Config:
     """With absolute paths, so that `longcarry train RUN/config.yaml` resumes from any folder."""
-    folders = {key: getattr(config.data, key) for key in ("train", "validation")}
-    paths = {
-        k: str(Path(path).expanduser().absolute()) for k, path in folders.items() if path not in (None, BUILT_IN_CORPUS)
-    }
-    resolved = config.model_copy(update={"run_dir": str(run_dir), "data": config.data.model_copy(update=paths)})
-    replace_durably(run_dir / "config.yaml", dump_config(resolved).encode())
+    tree = config.model_copy(update={"run_dir": str(run_dir)}).model_dump()
+    for section, key in (("data", "train"), ("data", "validation"), ("checkpoint", "branch_from")):
+        if tree[section][key] != BUILT_IN_CORPUS:
+            tree[section][key] = absolute(tree[section][key])
+    return Config.model_validate(tree)

@@ -4,15 +4,25 @@ import json
 import shutil
 import threading
 import time
+import uuid
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import CheckpointConfig
-from longcarry.launch.trainer.checkpoint_format import PARTS, RECORD, Record, by_step, folder_name
+from longcarry.launch.trainer.checkpoint_format import (
+    PARTS,
+    RECORD,
+    Damaged,
+    Record,
+    by_step,
+    folder_name,
+    read_checkpoint,
+)
 from longcarry.launch.trainer.files import sync_folder, write_durably
 from longcarry.launch.trainer.progress import Files
 from longcarry.launch.trainer.ranks import Ranks
@@ -34,7 +44,7 @@ class Saver:
         if ranks.is_first:
             for leftover in folder.glob(".*-step-*"):
                 shutil.rmtree(leftover)
-        ranks.wait()
+        self._job = ranks.first_says(uuid.uuid4)  # a launcher's store can outlive a job
 
     def is_overdue(self) -> bool:
         """Also raises what the last save has met with."""
@@ -69,9 +79,10 @@ class Saver:
             file, tensors = files.popitem()
             write_durably(partial / file, data := safetensors.torch.save(tensors))
             crc32[file] = zlib.crc32(data)
+            self.ranks.watch.beat()
         for part in PARTS:
             sync_folder(partial / part)
-        reports = [f"saved/{record.step}/{rank}" for rank in range(self.ranks.size)]
+        reports = [f"{self._job}/{record.step}/{rank}" for rank in range(self.ranks.size)]
         self.ranks.store.set(reports[self.ranks.rank], json.dumps(crc32))
         if self.ranks.is_first:
             while not self.ranks.store.check(reports):
@@ -88,5 +99,6 @@ class Saver:
         partial.rename(self.folder / folder_name(record.step))
         sync_folder(self.folder)
         for step, path in list(by_step(self.folder).items())[: -self.config.keep]:
-            if not self.config.is_milestone(step):
-                shutil.rmtree(path.rename(path.with_name(f".old-{path.name}")))  # half deleted, it must not look whole
+            with suppress(Damaged):  # it may have been a milestone
+                if not (self.config.is_milestone(step) or read_checkpoint(path).record.milestone):
+                    shutil.rmtree(path.rename(path.with_name(f".old-{path.name}")))  # so no part of it looks whole

@@ -82,6 +82,23 @@ def test_checkpoints_by_minutes_and_milestones(config_file, tmp_path):
     options = ["checkpoint.every=99", "checkpoint.minutes=1e-9", "checkpoint.keep=2", "checkpoint.milestones=3"]
     train(config_file, tmp_path, "train.steps=8", *options)
     assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 7, 8)]
+    job = try_to_train(config_file, tmp_path, "train.steps=9", "checkpoint.keep=1")
+    assert "checkpoint.milestones was 3 and is now None" in job.output
+    assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 9)]
+
+
+def _train_into_a_closed_pipe(arguments):
+    from longcarry.launch.cli import main
+
+    reader, writer = os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    main(arguments)
+
+
+def test_a_closed_pipe_ends_no_run(config_file, tmp_path):
+    assert not launch(1, _train_into_a_closed_pipe, ["train", str(config_file), f"run_dir={tmp_path}"]).failed
+    assert saved(tmp_path)[-1] == "step-00000006"
 
 
 def _train_on_a_disk_that_waits_for_step_5(config_file, run_dir):
@@ -128,7 +145,8 @@ def test_a_request_to_one_rank_saves_once_and_stops_all(config_file, tmp_path, h
         (tmp_path / "STOP").touch()
     else:
         os.kill(job.ranks[1].pid, getattr(signal, how))
-    assert job.end().statuses[0] == status and "the same command resumes" in job.end().output
+    wait_until(lambda: all(rank.exitcode is not None for rank in job.ranks), 60, "both ranks")
+    assert job.end().statuses == [status] * 2 and "the same command resumes" in job.end().output
     assert saved(tmp_path) == [f"step-{steps_logged(tmp_path):08d}"] and not (tmp_path / "STOP").exists()
 
 
@@ -142,6 +160,19 @@ def test_killing_the_outer_deepspeed_gives_one_checkpoint_and_no_orphans(config_
         output = outer.communicate(timeout=100)[0]  # the pipe closes when the last of the family has gone
     assert len(family) >= 3 and "stopped on SIGTERM" in output
     assert saved(tmp_path) == [f"step-{steps_logged(tmp_path):08d}"]
+
+
+def test_under_deepspeed_a_dead_rank_ends_one_that_is_stuck():
+    script = (
+        "import time; from longcarry.launch import watch; watch.SECONDS_AFTER_A_SIBLINGS_DEATH = 1\n"
+        "with watch.Watch(0, 30).guard(): print(flush=True); time.sleep(100)"
+    )
+    launcher = ["bash", "-c", 'sleep 100 & "$1" -c "$2" & read; kill %1; wait %2', "deepspeed", sys.executable, script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(launcher, env=os.environ | {"CROSS_RANK": "0"}, **pipes) as job:
+        job.stdout.readline()
+        job.communicate(b"\n", timeout=30)
+    assert job.returncode == 1
 
 
 def _train_until_rank_1(what, arguments):

@@ -140,6 +140,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_from_its_own_config(fi
     [
         ("model.window=9", "model.window was 8 and is now 9"),
         ("data.lanes=4", "data.lanes was 5 and is now 4"),
+        ("checkpoint.branch_from={other}", "give the branch a run_dir of its own"),
         ("seed=1", "seed was 0 and is now 1"),
         ("data.train={other}", "holds other tokens"),
         ("data.train={other}/nowhere", "data.train: {other}/nowhere is not a folder of shards"),
