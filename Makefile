@@ -32,7 +32,7 @@ test: lint
 bench: setup
 	"$(BIN)/python" -m benchmarks.cpu
 
-# For an offline x86-64 host with Python 3.12, torch, transformers, tensorboard, hypothesis and pytest-xdist.
+# For an offline x86-64 host with Python 3.12, torch, transformers, pyarrow, tensorboard, hypothesis and pytest-xdist.
 HOST := --only-binary :all: --python-version 3.12 $(foreach glibc,_2_28 _2_17 2014,--platform manylinux$(glibc)_x86_64)
 wheels: setup
 	rm -rf .whl

@@ -1,15 +1,19 @@
-"""Documents from users' files: a text file is one, and so is each line of JSON Lines."""
+"""Documents from users' files: a text file is one, and so is each line of JSON Lines and each row of Parquet."""
 
 import glob
+import io
 import json
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+
+import pyarrow
 
 from longcarry.configs.errors import UserError
 
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
-NOT_TEXT = {".tar", ".gz", ".zst", ".bz2", ".xz", ".zip", ".parquet", ".arrow", ".npy", ".pdf"}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+NOT_TEXT = {".tar", ".tgz", ".xz", ".zip", ".arrow", ".npy", ".pdf"}
 
 
 def find_files(inputs: Sequence[str]) -> list[Path]:
@@ -21,8 +25,8 @@ def find_files(inputs: Sequence[str]) -> list[Path]:
         if not found:
             raise UserError(f"{given} matches no file")
         for file in found:
-            if file.suffix.lower() in NOT_TEXT:
-                raise UserError(f"{file}: cannot read {file.suffix} files; give plain text files or JSON Lines")
+            if (kind := _kind(file)) in NOT_TEXT:
+                raise UserError(f"{file}: cannot read {kind} files; give text files, JSON Lines or Parquet")
             files.setdefault(file.resolve(), file)
     return list(files.values())
 
@@ -33,31 +37,62 @@ def _files_in(path: Path) -> list[Path]:
     return [file for child in sorted(path.iterdir()) if not child.name.startswith(".") for file in _files_in(child)]
 
 
+def _kind(path: Path) -> str:
+    """The suffix, or the one before that of a compression."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
 def read_documents(path: Path, field: str = "text") -> Iterator[str]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            if path.suffix.lower() not in JSON_LINES:
-                yield file.read()
-                return
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield _text_of(line, field, f"{path}, line {number}")
+        yield from (_parquet if _kind(path) == ".parquet" else _text)(path, field)
     except UnicodeDecodeError as error:
         byte = error.object[error.start]
         raise UserError(f"{path} is not UTF-8 text (it holds the byte {byte:#04x}); save it as UTF-8") from None
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
 
 
-def _text_of(line: str, field: str, where: str) -> str:
+def _text(path: Path, field: str) -> Iterator[str]:
+    with path.open("rb") as raw:
+        codec = COMPRESSIONS.get(path.suffix.lower())
+        file = io.TextIOWrapper(pyarrow.CompressedInputStream(raw, codec) if codec else raw, "utf-8-sig")
+        if _kind(path) not in JSON_LINES:
+            yield file.read()
+            return
+        for number, line in enumerate(file, 1):
+            if line.strip():
+                yield _from_json(line, field, f"{path}, line {number}")
+
+
+def _parquet(path: Path, field: str) -> Iterator[str]:
+    from pyarrow.parquet import ParquetFile
+
+    with ParquetFile(path) as file:
+        _require(field, file.schema_arrow.names, str(path))
+        values = (value for rows in file.iter_batches(256, columns=[field]) for value in rows[0].to_pylist())
+        for number, value in enumerate(values, 1):
+            yield _as_text(value, field, f"{path}, row {number}")
+
+
+def _from_json(line: str, field: str, where: str) -> str:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise UserError(f"{where}: not JSON ({error.msg}); JSON Lines holds one whole object a line") from None
     if not isinstance(record, dict):
         raise UserError(f"{where}: not a JSON object; JSON Lines holds one object a line")
-    if field not in record:
-        raise UserError(f"{where}: no field {field!r}; choose one of {list(record)} with --field")
-    if not isinstance(text := record[field], str):
-        raise UserError(f"{where}: the field {field!r} holds {json.dumps(text)[:40]}, not text")
+    _require(field, record, where)
+    return _as_text(record[field], field, where)
+
+
+def _require(field: str, fields: Collection[str], where: str) -> None:
+    if field not in fields:
+        raise UserError(f"{where}: no field {field!r}; choose one of {list(fields)} with --field")
+
+
+def _as_text(text: object, field: str, where: str) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"{where}: the field {field!r} holds {json.dumps(text, default=repr)[:40]}, not text")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,4 +1,4 @@
-"""Turn text files and JSON Lines into WebDataset shards of tokens."""
+"""Turn text files, JSON Lines and Parquet into WebDataset shards of tokens."""
 
 import argparse
 from pathlib import Path
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
     parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
     parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a hub name, a folder, or `bytes`")
-    parser.add_argument("--field", default="text", help="the field of JSON Lines that holds the text (%(default)s)")
+    parser.add_argument("--field", default="text", help="the field or column that holds the text (%(default)s)")
     parser.add_argument("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
     parser.add_argument("--shard-tokens", metavar="N", type=positive, help="tokens in a shard (100 million)")
 

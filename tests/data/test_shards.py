@@ -1,7 +1,10 @@
+import gzip
 import json
 import re
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 import tokenizers
 import webdataset
@@ -79,6 +82,21 @@ def test_files_as_people_save_them(tmp_path, encoding, newline, end):
     assert texts(shard(tmp_path / "out", tmp_path / "a.JSONL", tmp_path / "b.txt")) == [*TEXTS, "one\ntwo"]
 
 
+@pytest.mark.parametrize(("suffix", "codec"), [(".json.gz", "gzip"), (".jsonl.zst", "zstd"), (".JSONL.ZSTD", "zstd")])
+def test_compressed_json_lines_in_several_frames(tmp_path, lines, suffix, codec):
+    (tmp_path / f"a{suffix}").write_bytes(2 * pyarrow.compress(lines.read_bytes(), codec, asbytes=True))
+    assert texts(shard(tmp_path / "out", tmp_path / f"a{suffix}")) == 2 * TEXTS
+
+
+def test_parquet(tmp_path):
+    table = pyarrow.table({"id": range(4), "body": TEXTS, "holed": ["a", "b", None, "d"]})
+    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=3)
+    assert texts(shard(tmp_path / "out", path, "--field=body")) == TEXTS
+    for field, message in (("text", "choose one of ['id', 'body', 'holed']"), ("holed", "a.parquet, row 3: ")):
+        with pytest.raises(SystemExit, match=re.escape(message)):
+            shard(tmp_path / "other", path, f"--field={field}")
+
+
 def test_a_folder_a_glob_and_a_list_give_the_same_shards(tmp_path):
     files = [tmp_path / "in/a.txt", tmp_path / "in/b/c[1].md"]
     for file in [*files, tmp_path / "in/.git/config"]:
@@ -101,7 +119,10 @@ def test_a_folder_a_glob_and_a_list_give_the_same_shards(tmp_path):
         ("a.txt", "größer".encode("cp1252"), "a.txt is not UTF-8 text"),
         ("a.txt", "wide".encode("utf-16"), "a.txt is not UTF-8 text"),
         ("a.txt", b"\n", "no document with any text"),
-        ("a.parquet", b"PAR1", "cannot read .parquet files"),
+        ("a.tar.gz", b"", "cannot read .tar files"),
+        ("a.parquet", b"PAR1", "a.parquet: "),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "a.jsonl.gz: Truncated"),
+        ("a.jsonl.zst", pyarrow.compress(b'{"text": "a"}\n' * 99, "zstd", asbytes=True)[:-3], "a.jsonl.zst: Truncated"),
     ],
 )
 def test_bad_input_is_named_and_leaves_no_shards(tmp_path, name, content, message):
