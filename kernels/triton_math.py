@@ -17,7 +17,7 @@ def has_warp_groups(tensor: torch.Tensor) -> bool:
     return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (9, 0)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int | None) -> None:
     """On the first argument's GPU; left to itself, Triton takes the current one."""
     with torch.cuda.device_of(arguments[0]):
         kernel[grid](*arguments, enable_fp_fusion=True, **options)

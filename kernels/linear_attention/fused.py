@@ -23,8 +23,10 @@ def _by_tile(kernel: Any, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
     rows, length, heads, width = q.shape
     groups, tile = k.shape[2], _tile(q)
     grid, sizes = (rows * triton.cdiv(length, tile), groups), (length, groups, heads // groups, width)
+    # With no limit of registers named, ptxas picks a lower one for 16-bit inputs, and spills to meet it.
+    registers = 255 if q.element_size() == 2 else None
     # Eight warps: 64-token tiles on four have been miscompiled on Hopper.
-    launch(kernel, grid, *tensors, *sizes, dot_block(width), tile, num_warps=8, num_stages=1)
+    launch(kernel, grid, *tensors, *sizes, dot_block(width), tile, num_warps=8, num_stages=1, maxnreg=registers)
 
 
 def _carry(added: Tensor, resets: Tensor, first: Tensor, entering: Tensor, last: Tensor, backwards: bool) -> None:
