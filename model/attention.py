@@ -75,4 +75,4 @@ def _sinks(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]
     pool = torch.cat([carried, new], 1).to(at.rotation.cos.dtype)
     sinks = pool.gather(1, index.flatten(1)[..., None, None].expand(-1, -1, *new.shape[2:])).unflatten(1, (-1, count))
     sinks = sinks.masked_fill((sink > at.position[..., None])[..., None, None], 0)
-    return sinks, sinks[:, -1].to(new.dtype, copy=True)
+    return sinks, sinks[:, -1].to(new.dtype, copy=True, memory_format=torch.contiguous_format)

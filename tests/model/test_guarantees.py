@@ -29,7 +29,8 @@ documents = st.lists(st.sampled_from([1, 1, 2, 63, 64, 65]) | st.integers(1, 30)
 
 @cache
 def model_on(backend, dtype):
-    return lively(shape(num_hidden_layers=2), backend, dtype)
+    narrow = {"hidden_size": 16, "num_attention_heads": 1} if backend == "triton" else {}  # for the interpreter's sake
+    return lively(shape(num_hidden_layers=2, **narrow), backend, dtype)
 
 
 def check(backend, holds):
