@@ -16,11 +16,12 @@ import torch
 import webdataset
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
+from longcarry.configs.data import DataConfig
 from longcarry.configs.load import load_config
-from longcarry.configs.schema import DataConfig
 from longcarry.data.batches import batches
 from longcarry.data.corpus import Corpus
 from longcarry.data.layout import deal
+from longcarry.data.mixture import Mixture
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
 from longcarry.launch.trainer.hardware import keep_freed_memory
@@ -77,7 +78,7 @@ def reading_rates(folder: Path) -> tuple[float, float]:
     tokens, tars = corpus.manifest.tokens, [str(folder / shard.file) for shard in corpus.manifest.shards]
 
     def ours() -> None:
-        for _ in islice(batches(corpus, data, 0, deal(8, 8, 0, 1), {}), tokens // data.tokens_per_step):
+        for _ in islice(batches(Mixture.of(corpus), data, 0, deal(8, 8, 0, 1), {}), tokens // data.tokens_per_step):
             pass
 
     def stock() -> None:

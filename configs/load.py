@@ -7,14 +7,15 @@ a number is due, and `12:00:00` or `no` stays text where text is due.
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import Config, Section
+from longcarry.configs.schema import Config
+from longcarry.configs.section import Section
 
 RECIPES = Path(__file__).parent / "recipes"
 NULLS = ("~", "null", "Null", "NULL")
@@ -45,8 +46,8 @@ def dump_config(config: Config) -> str:
 
 def differences(key: str, then: Any, now: Any) -> Iterator[str]:
     if isinstance(then, dict) and isinstance(now, dict):
-        for name in then:
-            yield from differences(f"{key}.{name}".lstrip("."), then[name], now[name])
+        for name in then | now:
+            yield from differences(f"{key}.{name}".lstrip("."), then.get(name), now.get(name))
     elif then != now:
         yield f"{key} was {then} and is now {now}"
 
@@ -113,9 +114,14 @@ def _merge(base: Any, over: Any) -> Any:
 def all_keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from all_keys(kind, f"{prefix}{name}.")
+        yield from _keys_within(field.annotation, f"{prefix}{name}.")
+
+
+def _keys_within(kind: Any, prefix: str) -> Iterator[str]:
+    if isinstance(kind, type) and issubclass(kind, Section):
+        yield from all_keys(kind, prefix)
+    for inner in get_args(kind):
+        yield from _keys_within(inner, f"{prefix}NAME." if get_origin(kind) is dict else prefix)
 
 
 def _explain(error: ErrorDetails) -> str:
@@ -133,7 +139,7 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _explain_unknown(key: str) -> str:
-    known = list(all_keys())
+    known = [other.replace("NAME", ["", *key.split(".")][-2]) for other in all_keys()]
     if key in known:
         return f"{key}: in a YAML file, nest the parts of a dotted key"
     section, _, name = key.rpartition(".")

@@ -1,27 +1,11 @@
 """Every key of a run's configuration. docs/configuration.md says what each one does."""
 
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-BUILT_IN_CORPUS = "python-stdlib"
-
-
-def _with_exponent(value: Any) -> Any:
-    """So that a count can be typed as 1e6."""
-    return float(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value) else value
-
-
-PositiveInt = Annotated[int, Field(gt=0), BeforeValidator(_with_exponent)]
-NonNegativeInt = Annotated[int, Field(ge=0), BeforeValidator(_with_exponent)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+from longcarry.configs.data import DataConfig
+from longcarry.configs.section import Beta, Name, NonNegativeInt, PositiveInt, Section, Share
 
 
 class DSRNConfig(Section):
@@ -47,6 +31,7 @@ class MoDAConfig(Section):
 
 
 class ModelConfig(Section):
+    init_from: Name | None = None
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -103,19 +88,6 @@ class ModelConfig(Section):
                 f"use at most {self.num_hidden_layers}, or model.dsrn=null"
             )
         return self
-
-
-class DataConfig(Section):
-    train: Name
-    validation: Name | None = None
-    tokenizer: Name | None = None
-    lanes: PositiveInt
-    chunk: PositiveInt
-    chunks_per_step: PositiveInt = 1
-
-    @property
-    def tokens_per_step(self) -> int:
-        return self.lanes * self.chunks_per_step * self.chunk
 
 
 class TrainConfig(Section):

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-from longcarry.configs.schema import DataConfig
-from longcarry.data.corpus import Corpus
+from longcarry.configs.data import DataConfig
 from longcarry.data.lanes import MASKED, Cursor, Lane
 from longcarry.data.layout import Layout
+from longcarry.data.mixture import Mixture
 
 
 class MicroBatch(NamedTuple):
@@ -37,17 +38,17 @@ def pack(lanes: Sequence[Lane], rows: int, chunk: int) -> MicroBatch:
 
 
 def batches(
-    corpus: Corpus, data: DataConfig, seed: int, layout: Layout, cursors: Mapping[int, Cursor]
+    mixture: Mixture, data: DataConfig, seed: int, layout: Layout, cursors: Mapping[int, Cursor], step: int = 0
 ) -> Iterator[Batch]:
-    """Endless. A background thread reads the next step's batch while the caller trains on this one."""
-    groups = [[Lane(corpus, lane, data.lanes, seed, cursors.get(lane)) for lane in group] for group in layout.groups]
+    """The steps after `step`, without end. A background thread reads the next while the caller trains on this one."""
+    groups = [[Lane(mixture, lane, data.lanes, seed, cursors.get(lane)) for lane in group] for group in layout.groups]
 
-    def read() -> Batch:
-        packed = [[pack(group, layout.rows, data.chunk) for _ in range(data.chunks_per_step)] for group in groups]
+    def read(step: int) -> Batch:
+        packed = [[pack(group, layout.rows, data.chunk) for _ in range(data.chunks_at(step))] for group in groups]
         return Batch(packed, {lane.lane: lane.cursor for group in groups for lane in group})
 
     with ThreadPoolExecutor(1, "prefetch") as reader:
-        ahead = reader.submit(read)
-        while True:
-            batch, ahead = ahead.result(), reader.submit(read)
+        ahead = reader.submit(read, step + 1)
+        for following in count(step + 2):
+            batch, ahead = ahead.result(), reader.submit(read, following)
             yield batch

@@ -2,18 +2,21 @@
 
 import argparse
 import errno
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 
 from longcarry.configs.errors import UserError
-from longcarry.launch.commands import check, shard, train
+from longcarry.launch import commands
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="longcarry", description="Pretrain language models with recurrent memory.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"train": train, "check": check, "shard": shard}.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for _, name, _ in pkgutil.iter_modules(commands.__path__):
+        command = importlib.import_module(f"{commands.__name__}.{name}")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options, rest = parser.parse_known_args(arguments)

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
-from longcarry.data.corpus import Corpus
 from longcarry.data.layout import deal
+from longcarry.data.mixture import Mixture
 from longcarry.kernels.loss import TILE
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.state import State
@@ -15,18 +15,24 @@ from longcarry.model.weights import part_of
 Shapes = Mapping[str, Sequence[int]]
 
 
-def summary(config: Config, shapes: Shapes, ranks: int, device: str, corpus: Corpus) -> str:
+def summary(config: Config, shapes: Shapes, ranks: int, device: str, mixture: Mixture) -> str:
     data, train, layout = config.data, config.train, deal(config.data.lanes, config.train.micro_batch, 0, ranks)
     counts = Counter({"backbone": 0, "DSRN": 0, "MoDA": 0})
     for name, shape in shapes.items():
         counts[part_of(name)] += math.prod(shape)
-    epochs = train.steps * data.tokens_per_step / corpus.manifest.tokens
+    sources = ""
+    for name, corpus, share in mixture.parts:
+        epochs = share * data.tokens_through(train.steps) / corpus.manifest.tokens
+        sources += (
+            f"\n  {name}: {share:.0%} of them, {epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens, "
+            f"so {max(0, 1 - 1 / epochs):.0%} are repeats"
+        )
     return (
         f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
         f"ranks: {ranks} on {device}, ZeRO-{train.zero}, {train.precision}; "
         f"each runs {len(layout.groups) * data.chunks_per_step} passes of [{layout.rows}, {data.chunk}] tokens a step\n"
         f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; {train.steps:,} steps are "
-        f"{epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens, so {max(0, 1 - 1 / epochs):.0%} are repeats"
+        f"{data.tokens_through(train.steps):,} tokens{sources}"
     )
 
 

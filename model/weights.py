@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -43,6 +44,11 @@ def _injector_weight(dsrn: DSRNConfig, kind: str, weight: Tensor, width: int, ge
         decay = math.log(2) / torch.linspace(shortest, longest, len(weight), dtype=torch.float64).exp()
         return weight.copy_(decay + torch.log(-torch.expm1(-decay)))  # softplus(b_g) = -log(1 - g) = decay
     return weight.uniform_(-(width**-0.5), width**-0.5, generator=generator)  # as nn.Linear
+
+
+def first_weights(model: ModelConfig, seed: int) -> Callable[[str, Sequence[int]], Tensor]:
+    """The weights that a run begins with, one at a time, by name and shape."""
+    return partial(initial_weight, model, seed)
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from pathlib import Path
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
-from longcarry.launch.commands.arguments import add_config, positive
+from longcarry.launch.arguments import add_config, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +29,14 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.model.decoder import Decoder
 
     with tempfile.TemporaryDirectory() as scratch:
-        corpus, held_out = open_corpora(config, Path(scratch))
-        for opened in filter(None, (corpus, held_out)):
+        mixture, held_out = open_corpora(config, Path(scratch))
+        for opened in (*(part.corpus for part in mixture.parts), *held_out.values()):
             for span in {opened.spans * part // 16 for part in range(16)}:
                 opened.read(span)
     with torch.device("meta"):
         shapes = {name: weight.shape for name, weight in Decoder(config.model).named_parameters()}
     memory = plan.memory(config, shapes, ranks) | {"activations, roughly": plan.activations(config, ranks)}
-    print(plan.summary(config, shapes, ranks, "GPUs", corpus))
+    print(plan.summary(config, shapes, ranks, "GPUs", mixture))
     if filler := 1 - config.data.lanes / (ranks * len(layout.groups) * layout.rows):
         print(f"filler: {filler:.0%} of all rows; none if data.lanes is a multiple of {ranks * layout.rows}")
     print(f"memory a GPU: {_size(sum(memory.values()))}")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from longcarry.launch.commands.arguments import positive
+from longcarry.launch.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

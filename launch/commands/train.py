@@ -7,7 +7,7 @@ import warnings
 
 from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
-from longcarry.launch.commands.arguments import add_config
+from longcarry.launch.arguments import add_config
 from longcarry.launch.environment import prepare_environment
 from longcarry.launch.watch import Watch
 

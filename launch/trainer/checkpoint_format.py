@@ -17,10 +17,15 @@ VERSION = 1
 PARTS = ("weights", "optimizer", "lanes")
 
 
+class SourceRecord(BaseModel):
+    fingerprint: str
+    share: float
+
+
 class Stream(BaseModel):
     """What gives the cursors their meaning."""
 
-    fingerprint: str
+    sources: dict[str, SourceRecord]  # in the order of a cursor's rows
     lanes: int
     seed: int
 

@@ -3,35 +3,38 @@
 import shutil
 from pathlib import Path
 
+from longcarry.configs.data import BUILT_IN_CORPUS, Source
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import BUILT_IN_CORPUS, Config
+from longcarry.configs.schema import Config
 from longcarry.data.corpus import Corpus
 from longcarry.data.documents import read_documents, standard_library
 from longcarry.data.manifest import MANIFEST
+from longcarry.data.mixture import Mixture, Part
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
 
 
-def open_corpora(config: Config, run_dir: Path) -> tuple[Corpus, Corpus | None]:
-    """The training corpus, and the held-out one if there is one."""
-    data = config.data
-    folders = {"train": data.train, "validation": data.validation}
-    if data.train == BUILT_IN_CORPUS:
-        made = run_dir / BUILT_IN_CORPUS
-        _shard_standard_library(made, data.tokenizer or BYTES.name)
-        folders = {"train": f"{made}/train", "validation": data.validation or f"{made}/validation"}
-    corpora = {}
-    for key, folder in folders.items():
+def open_corpora(config: Config, run_dir: Path) -> tuple[Mixture, dict[str, Corpus]]:
+    """What the run trains on, and its held-out sets by name."""
+    data, made = config.data, run_dir / BUILT_IN_CORPUS
+    validation = data.validation or {name: one for name, one in data.train.items() if one.path == BUILT_IN_CORPUS}
+
+    def opened(split: str, source: Source) -> Corpus:
+        if source.path == BUILT_IN_CORPUS:
+            _shard_standard_library(made, data.tokenizer or BYTES.name)
+        folder = made / split if source.path == BUILT_IN_CORPUS else Path(source.path).expanduser().absolute()
         try:
-            if folder:
-                corpora[key] = Corpus(Path(folder).expanduser().absolute(), data.lanes)
+            corpus = Corpus(folder, data.lanes)
         except UserError as error:
-            raise UserError(f"data.{key}: {error}") from None
-    train, validation = corpora["train"], corpora.get("validation")
-    _check_tokenizer(config, train, validation)
-    for corpus in corpora.values():
+            raise UserError(f"data.{split}: {error}") from None
         corpus.check_sizes()
-    return train, validation
+        return corpus
+
+    total = sum(source.weight for source in data.train.values())
+    parts = [Part(name, opened("train", one), one.weight / total) for name, one in sorted(data.train.items())]
+    held_out = {name: opened("validation", source) for name, source in validation.items()}
+    _check_tokenizer(config, *(part.corpus for part in parts), *held_out.values())
+    return Mixture(tuple(parts)), held_out
 
 
 def _shard_standard_library(folder: Path, tokenizer_name: str) -> None:
@@ -44,7 +47,7 @@ def _shard_standard_library(folder: Path, tokenizer_name: str) -> None:
         write_shards(tokenise(texts, tokenizer), folder / split, tokenizer)
 
 
-def _check_tokenizer(config: Config, train: Corpus, validation: Corpus | None) -> None:
+def _check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
     model, used, named = config.model, train.manifest.tokenizer, config.data.tokenizer
     made = f"the shards in {train.folder} were made with the tokenizer {used.name}"
     # The name is compared first because compute nodes are often offline.
@@ -57,10 +60,9 @@ def _check_tokenizer(config: Config, train: Corpus, validation: Corpus | None) -
             f"model.eos_token_id is {model.eos_token_id}, but {made} and EOS {used.eos_id}; "
             f"shard again, or set model.eos_token_id={used.eos_id}"
         )
-    if validation:
-        other = validation.manifest.tokenizer
-        if not other.gives_the_ids_of(used):
+    for corpus in others:
+        if not (other := corpus.manifest.tokenizer).gives_the_ids_of(used):
             raise UserError(
-                f"data.validation was made with the tokenizer {other.name} and EOS {other.eos_id}, "
+                f"{corpus.folder} was made with the tokenizer {other.name} and EOS {other.eos_id}, "
                 f"but {made} and EOS {used.eos_id}; shard both alike"
             )

@@ -8,6 +8,7 @@ from longcarry.data.batches import pack
 from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
 from longcarry.data.layout import Layout
+from longcarry.data.mixture import Mixture
 from longcarry.launch.trainer.engine import Engine
 
 
@@ -17,7 +18,10 @@ def evaluate(engine: Engine, layout: Layout, corpus: Corpus) -> dict[str, float]
     ranks, data, limit = engine.ranks, engine.config.data, engine.config.eval.tokens
     total, count = torch.zeros((), dtype=torch.float64, device=ranks.device), 0
     for group in layout.groups:
-        lanes, state = [Lane(corpus, lane, data.lanes, seed=0, held_out=True) for lane in group], engine.zero_state()
+        lanes, state = (
+            [Lane(Mixture.of(corpus), lane, data.lanes, seed=0, held_out=True) for lane in group],
+            engine.zero_state(),
+        )
         for _ in range(-(-limit // (data.lanes * data.chunk))) if limit else itertools.count():
             micro = pack(lanes, layout.rows, data.chunk)
             targets = int((micro.targets >= 0).sum())

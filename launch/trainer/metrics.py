@@ -86,6 +86,6 @@ def _step_of(line: bytes) -> float:
 def _tag(name: str) -> str:
     """TensorBoard makes a section of what comes before the first slash."""
     if "/" in name:
-        part, quantity, layer = name.split("/")
-        return f"{part}_{quantity}/layer_{int(layer):02d}"
+        part, quantity, which = name.split("/", 2)
+        return f"{part}_{quantity}/{f'layer_{int(which):02d}' if part in ('dsrn', 'moda') else which}"
     return f"speed/{name}" if name in SPEED else f"train/{name}"

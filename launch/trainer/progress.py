@@ -2,19 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from longcarry.data.lanes import Cursor
+from longcarry.data.lanes import Cursor, Place
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream, lane_file, optimizer_file, weight_file
 from longcarry.launch.trainer.engine import MOMENTS, Engine
 from longcarry.launch.trainer.files import absolute
 from longcarry.model.state import State
-from longcarry.model.weights import initial_weight
+from longcarry.model.weights import first_weights
 
 Files = dict[str, dict[str, Tensor]]
 
@@ -58,7 +57,7 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     """Set up the engine, from a checkpoint or from the seed. Files are mapped, so a rank reads only its own part."""
     config, progress = engine.config, Progress([engine.zero_state() for _ in layout.groups])
     if checkpoint is None:
-        engine.begin(partial(initial_weight, config.model, config.seed))
+        engine.begin(first_weights(config.model, config.seed))
         return progress
     path, record = checkpoint
     engine.begin(lambda name, _: load_file(path / weight_file(name))["weight"], record.updates)
@@ -73,7 +72,7 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     for lanes, state in zip(layout.groups, progress.states, strict=True):
         for row, lane in enumerate(lanes):
             saved = load_file(path / lane_file(lane))
-            progress.cursors[lane] = Cursor(*saved["cursor"].tolist())
+            progress.cursors[lane] = tuple(Place(*row) for row in saved["cursor"].tolist())
             for key, view in state.filled(row, int(saved["position"])).items():
                 view.copy_(saved[key])
     return progress

@@ -8,22 +8,34 @@ from pathlib import Path
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import differences
 from longcarry.configs.schema import Config
-from longcarry.data.corpus import Corpus
-from longcarry.launch.trainer.checkpoint_format import Checkpoint, Damaged, Stream, by_step, read_checkpoint, verify
+from longcarry.data.mixture import Mixture
+from longcarry.launch.trainer.checkpoint_format import (
+    Checkpoint,
+    Damaged,
+    SourceRecord,
+    Stream,
+    by_step,
+    read_checkpoint,
+    verify,
+)
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
 
-def stream_of(config: Config, corpus: Corpus) -> Stream:
-    return Stream(fingerprint=corpus.manifest.fingerprint, lanes=config.data.lanes, seed=config.seed)
+def stream_of(config: Config, mixture: Mixture) -> Stream:
+    sources = {
+        name: SourceRecord(fingerprint=corpus.manifest.fingerprint, share=share)
+        for name, corpus, share in mixture.parts
+    }
+    return Stream(sources=sources, lanes=config.data.lanes, seed=config.seed)
 
 
-def checkpoint_to_resume(run_dir: Path, config: Config, corpus: Corpus, ranks: Ranks) -> Checkpoint | None:
+def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks: Ranks) -> Checkpoint | None:
     """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
     own = ranks.first_says(lambda: list(by_step(run_dir / "checkpoints").values()))
     if own:
         found = _newest_whole(own, ranks)
-        if changes := [*_model_changes(found, config, corpus), *_stream_changes(found, config, corpus)]:
+        if changes := [*_model_changes(found, config, mixture), *_stream_changes(found, config, mixture)]:
             raise UserError(
                 f"cannot resume {run_dir}: {'; '.join(changes)}. Change that back, or choose another run_dir"
             )
@@ -42,11 +54,11 @@ def checkpoint_to_resume(run_dir: Path, config: Config, corpus: Corpus, ranks: R
     if not source.is_dir():
         raise UserError(f"checkpoint.branch_from: {source} is neither a checkpoint nor a run folder")
     found = _newest_whole(ranks.first_says(lambda: list(by_step(source / "checkpoints").values()) or [source]), ranks)
-    if changes := list(_model_changes(found, config, corpus)):
+    if changes := list(_model_changes(found, config, mixture)):
         raise UserError(f"cannot branch from {found.path}: {'; '.join(changes)}")
     if found.record.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {found.record.step}; give more than that")
-    if changes := list(_stream_changes(found, config, corpus)):
+    if changes := list(_stream_changes(found, config, mixture)):
         ranks.say(f"the lanes start afresh, at the beginning of the data, because {'; '.join(changes)}")
     return found
 
@@ -74,19 +86,25 @@ def _set_aside(path: Path) -> None:
     path.rename(aside)
 
 
-def _model_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
-    yield from differences("model", found.record.model.model_dump(), config.model.model_dump())
-    then, now = found.record.tokenizer, corpus.manifest.tokenizer
+def _model_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
+    shapes = (model.model_dump(exclude={"init_from"}) for model in (found.record.model, config.model))
+    yield from differences("model", *shapes)
+    then, now = found.record.tokenizer, mixture.tokenizer
     if not then.gives_the_ids_of(now):
         yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"
 
 
-def _stream_changes(found: Checkpoint, config: Config, corpus: Corpus) -> Iterator[str]:
-    then, now = found.record.stream, stream_of(config, corpus)
+def _stream_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
+    then, now = found.record.stream, stream_of(config, mixture)
     yield from differences("data.lanes", then.lanes, now.lanes)
     yield from differences("seed", then.seed, now.seed)
-    if then.fingerprint != now.fingerprint:
-        yield f"data.train, {corpus.folder}, holds other tokens"
+    if list(then.sources) != list(now.sources):
+        yield f"the sources of data.train were {', '.join(then.sources)} and are now {', '.join(now.sources)}"
+        return
+    for name, source in now.sources.items():
+        yield from differences(f"the share of {name}", then.sources[name].share, source.share)
+        if source.fingerprint != then.sources[name].fingerprint:
+            yield f"data.train, {config.data.train[name].path}, holds other tokens"
 
 
 def limit_restarts(run_dir: Path, step: int, limit: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import differences, dump_config, load_config
-from longcarry.configs.schema import BUILT_IN_CORPUS, Config
+from longcarry.configs.schema import Config
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
@@ -50,8 +50,9 @@ def write_config(run_dir: Path, config: Config) -> None:
 
 def _resolved(run_dir: Path, config: Config) -> Config:
     """With absolute paths, so that `longcarry train RUN/config.yaml` resumes from any folder."""
-    tree = config.model_copy(update={"run_dir": str(run_dir)}).model_dump()
-    for section, key in (("data", "train"), ("data", "validation"), ("checkpoint", "branch_from")):
-        if tree[section][key] != BUILT_IN_CORPUS:
-            tree[section][key] = absolute(tree[section][key])
-    return Config.model_validate(tree)
+    checkpoint = config.checkpoint.model_copy(update={"branch_from": absolute(config.checkpoint.branch_from)})
+    model = config.model
+    if model.init_from and Path(model.init_from).expanduser().exists():  # or else it is a hub name
+        model = model.model_copy(update={"init_from": absolute(model.init_from)})
+    moved = {"run_dir": str(run_dir), "model": model, "data": config.data.absolute(), "checkpoint": checkpoint}
+    return config.model_copy(update=moved)

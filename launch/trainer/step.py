@@ -32,7 +32,7 @@ def take_step(engine: Engine, layout: Layout, batch: Batch, progress: Progress) 
     if math.isfinite(values["loss"]):  # spikes too, so that a lasting change of level is soon accepted
         progress.recent_losses = [*recent, values["loss"]][-REMEMBERED_LOSSES:]
     progress.step, progress.cursors = progress.step + 1, batch.cursors
-    progress.tokens += config.data.tokens_per_step
+    progress.tokens += config.data.lanes * config.data.chunk * len(batch.groups[0])
     return values | {"grad_norm": grad_norm, "lr": lr, "tokens": progress.tokens, "skipped": int(skipped)}
 
 
@@ -54,5 +54,5 @@ def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
         progress.states[group] = passes(engine, chunks, progress.states[group], partial(note, len(lanes)))
     loss = torch.stack(losses).double().sum() / targets
-    means = torch.cat(measured, 1).double().sum(1) / (data.lanes * data.chunks_per_step)
+    means = torch.cat(measured, 1).double().sum(1) / (data.lanes * len(batch.groups[0]))
     return dict(zip(names, ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))

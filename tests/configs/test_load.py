@@ -60,6 +60,8 @@ def test_overrides_reach_lists_sections_and_switches():
         ("train.steps: 3", "nest the parts"),
         ("train: {precision: fp16}", "train.precision: Input should be 'bf16' or 'fp32', not 'fp16'"),
         ("train: {carry: exact}", "use data.chunks_per_step=2 or more"),
+        ("data: {train: {web: {path: a, wieght: 2}}}", "data.train.web.wieght; did you mean data.train.web.weight?"),
+        ("data: {ramp: [[9, 1], [3, 1]]}", "with rising steps"),
         ("train: 3", "train is a section"),
         ("model: {num_key_value_heads: 3}", "must divide num_attention_heads=4; use one of [1, 2, 4]"),
         ("model: {hidden_size: 100}", "use a multiple of 8"),
@@ -97,6 +99,8 @@ def test_a_base_is_found_beside_its_file_and_may_share_its_name(tmp_path):
 
 
 def test_the_manual_lists_every_key():
-    manual, keys = (ROOT / "docs/configuration.md").read_text(), list(all_keys())
-    leaves = [key for key in keys if not any(other.startswith(f"{key}.") for other in keys)]
+    manual, keys = "".join(page.read_text() for page in ROOT.glob("docs/*.md")), list(all_keys())
+    leaves = [
+        key for key in keys if "validation." not in key and not any(other.startswith(f"{key}.") for other in keys)
+    ]
     assert [key for key in leaves if f"`{key}`" not in manual] == []

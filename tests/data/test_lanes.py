@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import DataConfig
 from longcarry.data.batches import batches, pack
 from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import MASKED, Lane
 from longcarry.data.layout import deal
+from longcarry.data.mixture import Mixture
 from longcarry.data.shuffle import shuffled
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
@@ -28,18 +29,18 @@ def corpus_of(tmp_path_factory):
         """Document n is the id 70,000 + n, repeated: past what 16 bits hold."""
         folder = tmp_path_factory.mktemp("shards")
         write_shards((np.full(size, 70_000 + n) for n, size in enumerate(lengths)), folder, QWEN_SIZED, shard_tokens)
-        return Corpus(folder, lanes)
+        return Mixture.of(Corpus(folder, lanes))
 
     return make
 
 
-def first_epoch(lane):
+def first_epoch(lane, lanes, spans):
     """(number, length) of each document that the lane is dealt before it passes into the second epoch."""
     documents = []
     while True:
         token = pack([lane], 1, 1).tokens.item()
         if not documents or documents[-1][-1] == EOS:
-            if lane.lane + lane.cursor.span * lane.lanes >= lane.corpus.spans:
+            if lane.lane + lane.cursor[0].span * lanes >= spans:
                 return [(document[0] - 70_000, len(document) - 1) for document in documents]
             documents.append([])
         documents[-1].append(token)
@@ -49,7 +50,10 @@ def first_epoch(lane):
 @given(lengths, st.integers(1, 9), st.sampled_from([30, 10**6]), st.integers(0, 9))
 def test_an_epoch_deals_each_document_once(corpus_of, lengths, lanes, shard_tokens, seed):
     corpus = corpus_of(lengths, lanes, shard_tokens)
-    dealt = [document for lane in range(lanes) for document in first_epoch(Lane(corpus, lane, lanes, seed))]
+    spans = corpus.parts[0].corpus.spans
+    dealt = [
+        document for lane in range(lanes) for document in first_epoch(Lane(corpus, lane, lanes, seed), lanes, spans)
+    ]
     assert sorted(dealt) == list(enumerate(lengths))
 
 
@@ -75,7 +79,7 @@ def test_a_cut_or_a_resume_changes_no_token_start_or_target(corpus_of, lengths, 
 def test_held_out_lanes_make_each_token_a_target_once(corpus_of, lengths, lanes):
     corpus = corpus_of(lengths, lanes, 100)
     held_out = [Lane(corpus, lane, lanes, 0, held_out=True) for lane in range(lanes)]
-    targets = Counter(pack(held_out, lanes, corpus.manifest.tokens + 1).targets.flatten().tolist())
+    targets = Counter(pack(held_out, lanes, sum(lengths) + len(lengths) + 1).targets.flatten().tolist())
     del targets[MASKED]
     assert targets == {EOS: len(lengths)} | {70_000 + n: size for n, size in enumerate(lengths)}
 
@@ -98,7 +102,7 @@ def test_a_lanes_chunks_are_the_same_on_any_layout(corpus_of, ranks, micro_batch
         assert len(passes) == 1 and layout.rows <= micro_batch
         return seen
 
-    assert len(corpus.manifest.shards) == 3
+    assert len(corpus.parts[0].corpus.manifest.shards) == 3
     assert by_lane(ranks, micro_batch) == by_lane(1, 11)
 
 

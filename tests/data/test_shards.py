@@ -14,6 +14,7 @@ from longcarry.data.batches import pack
 from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
 from longcarry.data.manifest import Manifest
+from longcarry.data.mixture import Mixture
 from longcarry.launch.cli import main
 
 TEXTS = ["one\ntwo", "größer 大きい 🙂", "a <|endoftext|> b", "x\u2028y" * 400]
@@ -69,7 +70,7 @@ def test_the_separator_closes_documents_and_is_plain_text_inside_them(tmp_path, 
     out = shard(tmp_path / "out", lines, tokenizer=folder)
     corpus = Corpus(out, 1)
     assert [tokenizer.decode(ids, skip_special_tokens=False) for ids in documents(out)] == TEXTS
-    batch = pack([Lane(corpus, 0, 1, 0)], 1, corpus.manifest.tokens)
+    batch = pack([Lane(Mixture.of(corpus), 0, 1, 0)], 1, corpus.manifest.tokens)
     assert (batch.tokens == 151_643).sum() == batch.starts.sum() == len(TEXTS)
     assert batch.tokens.min() > 65_535 and batch.tokens.max() == 151_643
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from longcarry.data.batches import pack
 from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
+from longcarry.data.mixture import Mixture
 from longcarry.launch.trainer.schedule import learning_rate
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -31,7 +32,7 @@ def train_plainly(config):
         for name, weight in model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, betas=adamw.betas, eps=adamw.eps)
-    corpus = Corpus(Path(data.train), data.lanes)
+    corpus = Mixture.of(Corpus(Path(data.train["main"].path), data.lanes))
     lanes = [Lane(corpus, lane, data.lanes, config.seed) for lane in range(data.lanes)]
     state, curve = State.zeros(config.model, data.lanes), []
     for step in range(1, config.train.steps + 1):

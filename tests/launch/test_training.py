@@ -100,6 +100,7 @@ def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, co
     names = ["loss", "grad_norm", "lr", "tokens", "skipped", "attended_keys", "val_loss", "val_tokens"]
     tags = {name: f"train/{name}" for name in names}
     tags |= {name: f"speed/{name}" for name in ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")}
+    tags |= {f"data/{name}/main": f"data_{name}/main" for name in ("tokens", "epochs")}
     for name in ("h_norm", "c_norm", "gate", "half_life", "surprise"):
         tags |= {f"dsrn/{name}/{layer}": f"dsrn_{name}/layer_0{layer}" for layer in (0, 1)}
     for name, layer in (("linear_blend", 0), ("linear_blend", 1), ("depth_blend", 1)):
@@ -119,7 +120,7 @@ def test_the_log_is_short_and_plain(finished):
     lines = finished[1].splitlines()
     assert "parameters: backbone 11,440, DSRN 3,402, MoDA 532; 15,374 in all" in lines
     assert {line.split()[0] for line in lines} <= {
-        *("kernels:", "parameters:", "ranks:", "data:", "starting", "step", "finished;")
+        *("kernels:", "parameters:", "ranks:", "data:", "main:", "starting", "step", "finished;")
     }
     assert "tokens/s" in lines[-2] and "left" in lines[-2] and "held-out loss" in lines[-2]
 
