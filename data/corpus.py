@@ -37,6 +37,15 @@ class Corpus:
             if (size := path.stat().st_size) != shard.bytes:
                 raise UserError(f"{path} is damaged: it has {size} bytes, and the manifest says {shard.bytes}")
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """tokenizer.json and any tokenizer_config.json. `bytes` has neither."""
+        files: dict[str, bytes] = {}
+        for file, checksum in self.manifest.tokenizer_crc32.items():
+            files[file] = (self.folder / file).read_bytes()
+            if zlib.crc32(files[file]) != checksum:
+                raise UserError(f"{self.folder / file} is damaged: it is not the file that the shards were made with")
+        return files
+
     def read(self, span: int) -> list[np.ndarray]:
         """The span's documents, without their EOS, from one ranged read."""
         number = bisect_right(self._first_span, span) - 1

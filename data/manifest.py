@@ -43,6 +43,7 @@ class Manifest(BaseModel):
     format: Literal["longcarry-shards"] = "longcarry-shards"
     version: int = VERSION
     tokenizer: TokenizerRecord
+    tokenizer_crc32: dict[Literal["tokenizer.json", "tokenizer_config.json"], int] = {}  # of the files beside it
     shards: list[Shard] = Field(min_length=1)
 
     @property

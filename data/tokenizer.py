@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import tokenizers
 from longcarry.configs.errors import UserError
 
 SEPARATOR = "<|endoftext|>"
+SPEC, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
 
 class Tokenizer(NamedTuple):
@@ -20,9 +22,10 @@ class Tokenizer(NamedTuple):
     vocab_size: int
     eos_id: int
     encode: Callable[[list[str]], list[np.ndarray]]  # adds no special token, and finds none in the text
+    files: dict[str, bytes]  # what a folder must hold to load it
 
 
-BYTES = Tokenizer("bytes", "bytes", 257, 256, lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts])
+BYTES = Tokenizer("bytes", "bytes", 257, 256, lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts], {})
 
 
 def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
@@ -31,7 +34,10 @@ def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
         if eos:
             raise UserError(f"the bytes tokenizer has one EOS, id {BYTES.eos_id}; leave out --eos")
         return BYTES
-    text = _read(name, "tokenizer.json")
+    files = {SPEC: _read(name, SPEC)}
+    with suppress(UserError):
+        files[SETTINGS] = _read(name, SETTINGS)
+    text = files[SPEC].decode("utf-8-sig")
     try:
         tokenizer = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
@@ -42,7 +48,7 @@ def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
 
     vocabulary = tokenizer.get_vocab()
     # Chat models give the end of a turn as their EOS, but were pretrained with the separator.
-    eos = eos or (SEPARATOR if SEPARATOR in vocabulary else _declared_eos(name))
+    eos = eos or (SEPARATOR if SEPARATOR in vocabulary else _declared_eos(files))
     if eos not in vocabulary:
         raise UserError(f"{name} has no EOS token {eos or SEPARATOR!r}; name the document separator with --eos")
 
@@ -53,23 +59,20 @@ def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
     identity = json.dumps([vocabulary, merges, spec.get("normalizer"), spec.get("pre_tokenizer")], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    return Tokenizer(name, fingerprint, max(vocabulary.values()) + 1, vocabulary[eos], encode)
+    return Tokenizer(name, fingerprint, max(vocabulary.values()) + 1, vocabulary[eos], encode, files)
 
 
-def _declared_eos(name: str) -> str | None:
-    try:
-        token = json.loads(_read(name, "tokenizer_config.json")).get("eos_token")
-    except UserError:
-        return None
+def _declared_eos(files: dict[str, bytes]) -> str | None:
+    token = json.loads(files.get(SETTINGS, b"{}")).get("eos_token")
     return token["content"] if isinstance(token, dict) else token
 
 
-def _read(name: str, file: str) -> str:
+def _read(name: str, file: str) -> bytes:
     from huggingface_hub import hf_hub_download
 
     try:
         path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes()
     except Exception as error:  # the hub's errors share no narrower class across its releases
         raise UserError(
             f"cannot get {file} for the tokenizer {name}, which must be `bytes`, a folder or a hub name: {error}"

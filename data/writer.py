@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from longcarry.configs.errors import UserError
-from longcarry.data.manifest import MANIFEST, TOKEN, Manifest, Shard, TokenizerRecord
+from longcarry.data.manifest import MANIFEST, TOKEN, Manifest, Shard
 from longcarry.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
@@ -47,7 +47,12 @@ def write_shards(
             raise UserError("the input holds no document with any text")
         for path in list(Path(scratch).iterdir()):
             path.rename(out / path.name)
-    manifest = Manifest(tokenizer=TokenizerRecord.model_validate(tokenizer._asdict()), shards=shards)
+    for file, content in tokenizer.files.items():
+        (out / file).write_bytes(content)
+    checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
+    manifest = Manifest.model_validate(
+        {"tokenizer": tokenizer._asdict(), "tokenizer_crc32": checksums, "shards": shards}
+    )
     (out / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
     return manifest
 

@@ -10,6 +10,7 @@ from longcarry.data.corpus import Corpus
 from longcarry.data.documents import read_documents, standard_library
 from longcarry.data.manifest import MANIFEST
 from longcarry.data.mixture import Mixture, Part
+from longcarry.data.sources import open_source
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
 
@@ -22,13 +23,11 @@ def open_corpora(config: Config, run_dir: Path) -> tuple[Mixture, dict[str, Corp
     def opened(split: str, source: Source) -> Corpus:
         if source.path == BUILT_IN_CORPUS:
             _shard_standard_library(made, data.tokenizer or BYTES.name)
-        folder = made / split if source.path == BUILT_IN_CORPUS else Path(source.path).expanduser().absolute()
+            source = Source(path=str(made / split))
         try:
-            corpus = Corpus(folder, data.lanes)
+            return open_source(source, data.lanes, data.tokenizer)
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
-        corpus.check_sizes()
-        return corpus
 
     total = sum(source.weight for source in data.train.values())
     parts = [Part(name, opened("train", one), one.weight / total) for name, one in sorted(data.train.items())]

@@ -70,6 +70,7 @@ def test_the_separator_closes_documents_and_is_plain_text_inside_them(tmp_path, 
     out = shard(tmp_path / "out", lines, tokenizer=folder)
     corpus = Corpus(out, 1)
     assert [tokenizer.decode(ids, skip_special_tokens=False) for ids in documents(out)] == TEXTS
+    assert corpus.tokenizer_files() == {file.name: file.read_bytes() for file in folder.iterdir()}
     batch = pack([Lane(Mixture.of(corpus), 0, 1, 0)], 1, corpus.manifest.tokens)
     assert (batch.tokens == 151_643).sum() == batch.starts.sum() == len(TEXTS)
     assert batch.tokens.min() > 65_535 and batch.tokens.max() == 151_643
