@@ -4,24 +4,33 @@ YAML gives only the structure. Scalars stay text until the schema converts them,
 a number is due, and `12:00:00` or `no` stays text where text is due.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import Config
-from longcarry.configs.section import Section
+from longcarry.configs.pretrained import read_pretrained
+from longcarry.configs.schema import Config, ModelConfig
+from longcarry.configs.section import NonNegativeInt, Section
 
 RECIPES = Path(__file__).parent / "recipes"
 NULLS = ("~", "null", "Null", "NULL")
 HINTS = {"data.train": "; make shards with `longcarry shard INPUT --out DIR --tokenizer NAME` and pass data.train=DIR"}
 
+
+class Conversion(Section):
+    seed: NonNegativeInt = 0
+    model: ModelConfig
+
+
 Tree = dict[str, Any]
+Resolved = TypeVar("Resolved", Config, Conversion)
 
 
 def recipe_names() -> list[str]:
@@ -32,12 +41,38 @@ def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
     """`source` is a recipe's name or a YAML file; each override is `dotted.key=value`."""
     path = _locate(source, Path())
     tree = {"run_dir": f"runs/{path.stem}"} | _read(path, seen=())
+    return _resolve(Config, tree, overrides, ModelConfig.model_fields["window"].default)
+
+
+def load_conversion(source: str, overrides: Sequence[str] = ()) -> Conversion:
+    """`source` is a trained model. Its whole context stays in the window, unless an override says otherwise."""
+    for override in overrides:
+        if override.partition("=")[0].partition(".")[0] not in Conversion.model_fields:
+            raise UserError(f"convert takes seed and the model.* keys, such as model.dsrn.stride=4; got {override!r}")
+    conversion = _resolve(Conversion, {"model": {"init_from": source}}, overrides, sys.maxsize)
+    if conversion.model.init_from != source:
+        raise UserError(f"the model to convert is {source}; leave out model.init_from")
+    return conversion
+
+
+def _resolve(schema: type[Resolved], tree: Tree, overrides: Sequence[str], window: int) -> Resolved:
     for override in overrides:
         tree = _merge(tree, _parse_override(override))
+    model, source = tree.get("model"), None
+    # A run's own config.yaml has every key, and so needs no source to resume.
+    if isinstance(model, dict) and model.get("init_from") and ModelConfig.model_fields.keys() - model.keys():
+        source = read_pretrained(str(model["init_from"]))
+        model = _merge(source.defaults(window), model)
+        if source.model.dsrn and isinstance(model["dsrn"], dict):  # its memory has had its initial values
+            model["dsrn"] |= source.model.dsrn.model_dump(include={"gate_bias_init", "half_life"})
+        tree = tree | {"model": model}
     try:
-        return Config.model_validate(tree)
+        resolved = schema.model_validate(tree)
     except ValidationError as error:
         raise UserError("\n".join(_explain(detail) for detail in error.errors())) from None
+    if source:
+        source.check(resolved.model)
+    return resolved
 
 
 def dump_config(config: Config) -> str:

@@ -1,4 +1,4 @@
-"""Initial weights. Each is a function of the seed and its own name, so it is the same on any layout of ranks."""
+"""Initial weights. Each follows from the seed or the source, and its own name, so it is the same on any ranks."""
 
 import hashlib
 import math
@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import DSRNConfig, ModelConfig
+from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
+from longcarry.model.hub.stored import StoredWeights
 
 CONSTANTS = {"bias": 0.0, "b_alpha": 0.0, "b_gamma": -2.0, "s_lin": 1.0, "s_depth": 1.0, "norm": 1.0, "W_read": 0.0}
+
+WeightOf = Callable[[str, Sequence[int]], Tensor]  # one whole fp32 tensor at a time, by name and shape
 
 
 def part_of(name: str) -> str:
@@ -46,13 +51,47 @@ def _injector_weight(dsrn: DSRNConfig, kind: str, weight: Tensor, width: int, ge
     return weight.uniform_(-(width**-0.5), width**-0.5, generator=generator)  # as nn.Linear
 
 
-def first_weights(model: ModelConfig, seed: int) -> Callable[[str, Sequence[int]], Tensor]:
-    """The weights that a run begins with, one at a time, by name and shape."""
-    return partial(initial_weight, model, seed)
+def _on_trained(source: StoredWeights, model: ModelConfig, seed: int, name: str, shape: Sequence[int]) -> Tensor:
+    """The source's weight, or a new one that leaves its logits as they were."""
+    if name in source:
+        return source[name]
+    attention, _, kind = name.partition(".moda.")
+    if kind in ("s_lin", "s_depth"):
+        return torch.zeros(tuple(shape))
+    if kind in ("W_dk", "W_dv"):
+        heads = source[f"{attention}.{kind[-1]}_proj.weight"].unflatten(0, (-1, model.head_dim))
+        groups = shape[0] // model.head_dim
+        return 0.1 * heads[torch.arange(groups) * len(heads) // groups].flatten(0, 1)  # each group's first head
+    return initial_weight(model, seed, name, shape)
+
+
+def first_weights(model: ModelConfig, seed: int) -> WeightOf:
+    """The weights that a run begins with. A source is fetched and checked here, and read as it is asked for."""
+    if model.init_from is None:
+        return partial(initial_weight, model, seed)
+    source = read_pretrained(model.init_from)
+    source.check(model)
+    stored = StoredWeights(source, shapes_of(source.model), tied=model.tie_word_embeddings)
+    return partial(_on_trained, stored, model, seed)
+
+
+def shapes_of(model: ModelConfig) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        return {name: weight.shape for name, weight in Decoder(model).named_parameters()}
+
+
+def assemble(model: ModelConfig, weight_of: WeightOf, execution: Execution | None = None) -> Decoder:
+    """With no time or memory spent on weights that would be replaced."""
+    with torch.device("meta"):
+        decoder = Decoder(model, execution)
+    for name, weight in decoder.named_parameters():
+        torch.utils.swap_tensors(weight, nn.Parameter(weight_of(name, weight.shape)))  # in place, so a tie holds
+    return decoder
 
 
 @torch.no_grad()
 def initialise(decoder: Decoder, seed: int) -> Decoder:
+    """From the seed alone, whatever `init_from` says."""
     for name, weight in decoder.named_parameters():
         weight.copy_(initial_weight(decoder.config, seed, name, weight.shape))
     return decoder
