@@ -64,6 +64,11 @@ class ModelConfig(Section):
     def has_depth_path(self) -> bool:
         return self.moda is not None and self.moda.depth and self.num_hidden_layers > 1
 
+    @property
+    def has_memory(self) -> bool:
+        """Any recurrent state, beyond attention's keys and values."""
+        return self.dsrn is not None or self.has_linear_path
+
     def has_injector(self, layer: int) -> bool:
         return self.dsrn is not None and (layer + 1) % self.dsrn.stride == 0
 
@@ -92,6 +97,7 @@ class ModelConfig(Section):
 
 class TrainConfig(Section):
     steps: PositiveInt
+    frozen_steps: NonNegativeInt = 0
     micro_batch: PositiveInt = 1
     carry: Literal["detached", "exact", "none"] = "detached"
     zero: Annotated[int, Field(ge=1, le=3)] = 1
@@ -107,14 +113,17 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: NonNegativeFloat = 3e-4
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
+    momentum: Beta = 0.95
     weight_decay: NonNegativeFloat = 0.1
     clip: PositiveFloat | None = 1.0
     schedule: Literal["cosine", "wsd"] = "cosine"
     warmup_steps: NonNegativeInt = 0
+    backbone_lr: NonNegativeFloat | None = None
+    backbone_warmup_steps: NonNegativeInt | None = None
     decay_share: Share = 0.2
     final_lr_share: Share = 0.1
 
@@ -122,6 +131,8 @@ class OptimizerConfig(Section):
 class EvalConfig(Section):
     every: PositiveInt = 500
     tokens: PositiveInt | None = 4_194_304
+    recall: tuple[PositiveInt, ...] = ()
+    pictures: bool = True
 
 
 class CheckpointConfig(Section):
@@ -155,4 +166,10 @@ class Config(Section):
     def _a_cut_to_cross(self) -> Self:
         if self.train.carry == "exact" and self.data.chunks_per_step < 2:
             raise ValueError("train.carry=exact crosses the cuts inside a step; use data.chunks_per_step=2 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _something_learns(self) -> Self:
+        if self.train.frozen_steps and not (self.model.has_memory or self.model.has_depth_path):
+            raise ValueError("train.frozen_steps leaves nothing to learn without DSRN or MoDA; set it to 0")
         return self

@@ -54,6 +54,16 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *grads, None, None, None
 
 
+@torch.no_grad()
+def token_scores(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """[2, ...] in fp32: each token's loss, and whether its target is the likeliest. Both are 0 where it is masked."""
+    tile, scores = TILE.get(x.device.type, TILE["cuda"]), []
+    for rows, wanted in zip(x.flatten(0, -2).split(tile), targets.flatten().split(tile), strict=True):
+        log_p = (rows @ weight.T).log_softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
+        scores.append(torch.stack([-log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0], log_p.argmax(1) == wanted]))
+    return torch.cat(scores, 1).view(2, *targets.shape).masked_fill(targets < 0, 0)
+
+
 def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
     """Σ cross-entropy(x Wᵀ, target) in fp32, for x [..., D] and weight [V, D]. A negative target is masked."""
     return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled(), compiled)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
-from longcarry.kernels.loss import linear_cross_entropy
+from longcarry.kernels.loss import linear_cross_entropy, token_scores
 from longcarry.model.attention import Attention
 from longcarry.model.block import Block, Execution, Statistics, parameter
 from longcarry.model.dsrn import Injector
@@ -72,9 +72,11 @@ class Head(nn.Module):
         super().__init__()
         self.weight, self.compiled = weight, compiled
 
-    def forward(self, x: Tensor, targets: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    def forward(self, x: Tensor, targets: Tensor | None, by_token: bool) -> tuple[Tensor | None, Tensor | None]:
         if targets is None:
             return F.linear(x, self.weight), None
+        if by_token:
+            return None, token_scores(x, self.weight, targets)
         return None, linear_cross_entropy(x, self.weight, targets, self.compiled)
 
 
@@ -96,11 +98,20 @@ class Decoder(nn.Module):
         self.lm_head = Head(head, self.execution.compiled)
 
     def forward(
-        self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None, with_head: bool = True
-    ) -> Output:
-        """One chunk: `tokens`, `starts` and `targets` are [B, T]. A negative target is masked."""
+        self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None, with_head: bool = True,
+        by_token: bool = False, forgetful: bool = False,
+    ) -> Output:  # fmt: skip
+        """One chunk: `tokens`, `starts` and `targets` are [B, T]. A negative target is masked.
+
+        For evaluation, `by_token` makes the loss `kernels.loss.token_scores`, and `forgetful` clears the recurrent
+        states once a window, while attention goes on.
+        """
         x = self.embed_tokens(tokens)
+        if self.training and torch.is_grad_enabled():
+            x.requires_grad_()  # though the embedding be frozen: by x's gradient ZeRO-3 knows that a block is done
         at = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
+        if forgetful:
+            at = at._replace(starts=at.position % self.config.window == 0)
         sources = x.new_empty(len(self.layers) - 1 if self.config.has_depth_path else 0, *x.shape)
         carried = []
         statistics: Statistics = {}
@@ -110,12 +121,12 @@ class Decoder(nn.Module):
             x, after, measured = layer(x, at, before._replace(h=None, c=None), u)
             statistics |= {f"moda/{name}/{index}": value for name, value in measured.items()}
             if str(index) in self.injectors:
-                x, h, c, measured = self.injectors[str(index)](x, starts, before.h, before.c)
+                x, h, c, measured = self.injectors[str(index)](x, at.starts, before.h, before.c)
                 after = after._replace(h=h, c=c)
                 statistics |= {f"dsrn/{name}/{index}": value for name, value in measured.items()}
             if index < len(sources):
                 sources[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=self.config.rms_norm_eps)
             carried.append(after)
         statistics["attended_keys"] = (at.position + 1).clamp(max=self.config.window).float().mean(1)
-        logits, loss = self.lm_head(self.norm(x), targets) if with_head else (None, None)
+        logits, loss = self.lm_head(self.norm(x), targets, by_token) if with_head else (None, None)
         return Output(logits, loss, State(at.position[:, -1] + 1, tuple(carried)), statistics)

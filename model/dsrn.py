@@ -37,7 +37,9 @@ class Injector(Block):
         c, c_last = scan(g, F.linear(h, self.W_m, self.b_m), b_g, starts, c_0, e, sensitivity)
 
         logit = sample(g) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
-        return x + F.linear(c, self.W_read), h_last, c_last, _statistics(sample(h), sample(c), sample(e), logit)
+        read = F.linear(c, self.W_read)
+        size = (sample(read).norm(dim=-1) / sample(x).norm(dim=-1)).mean(1)
+        return x + read, h_last, c_last, _statistics(sample(h), sample(c), sample(e), logit) | {"read_out": size}
 
 
 def _statistics(h: Tensor, c: Tensor, e: Tensor, logit: Tensor) -> Statistics:

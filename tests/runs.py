@@ -37,7 +37,7 @@ def write_run(folder):
         "data": data | {"lanes": 5, "chunk": 16, "chunks_per_step": 2},
         "train": {"steps": 6, "micro_batch": 5, "precision": "fp32"},
         "optimizer": {"lr": 0.02, "warmup_steps": 2, "clip": 0.5, "eps": 1e-6},
-        "eval": {"every": 3},
+        "eval": {"every": 3, "pictures": False},
         "checkpoint": {"every": 3},
     }
     (folder / "config.yaml").write_text(json.dumps(config))

@@ -34,7 +34,8 @@ class Record(BaseModel):
     format: Literal["longcarry-checkpoint"] = "longcarry-checkpoint"
     version: int = VERSION
     step: int
-    updates: int
+    optimizer: str
+    updates: dict[str, int]  # by group
     tokens: int
     recent_losses: list[float]
     milestone: bool  # never deleted, whatever a later job's config says

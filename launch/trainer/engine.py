@@ -1,7 +1,9 @@
 """The model and its optimizer under DeepSpeed, behind one interface for every ZeRO stage."""
 
+import gc
 import math
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,20 +15,28 @@ from torch import Tensor
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
+from longcarry.launch.trainer.optimizer import (
+    DIRECTION,
+    GROUPS,
+    MOMENTS,
+    MOMENTUM,
+    Optimizer,
+    group_of,
+    orthogonalised,
+    takes_muon,
+)
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.block import Block, Execution
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
 
 class Engine:
-    """It has no meaningful weights until `begin`."""
+    """It has no meaningful weights until `begin`. DeepSpeed cannot thaw a weight, so each stage needs a new one."""
 
-    def __init__(self, config: Config, execution: Execution, rows: int, ranks: Ranks) -> None:
-        self.config, self.rows, self.ranks = config, rows, ranks
+    def __init__(self, config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool = False) -> None:
+        self.config, self.rows, self.ranks, self.frozen = config, rows, ranks, frozen
         self.dtype = DTYPES[config.train.precision]
         settings = deepspeed_config(config, rows)
         partitioned = config.train.zero == 3
@@ -35,39 +45,29 @@ class Engine:
         if partitioned:
             zero.set_z3_leaf_modules(self.model, [Block])
         self.parameters = dict(self.model.named_parameters())
+        for name, weight in self.parameters.items():
+            weight.requires_grad_(not frozen or group_of(name) != "backbone")
         self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
 
-        # Norms, biases, lambda and the MoDA strengths are exactly the vectors.
-        matrices = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) > 1]
-        vectors = [self.parameters[name] for name, shape in self.shapes.items() if len(shape) == 1]
-        adamw = config.optimizer
-        groups: list[dict[str, Any]] = [{"params": matrices, "weight_decay": adamw.weight_decay}, {"params": vectors}]
-        self._adamw = torch.optim.AdamW(groups, adamw.lr, adamw.betas, adamw.eps, weight_decay=0.0, fused=True)
-        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._adamw, config=settings)
-        # ZeRO 1 and 2 link their accessors to the moments after stepping the first group, and would miss the second.
-        for flat in (flat for group in self._adamw.param_groups for flat in group["params"]):
-            moments = {slot: torch.zeros_like(flat) for slot in MOMENTS}
-            self._adamw.state[flat] = {"step": flat.new_zeros(()), **moments}
-        self.updates = 0  # the steps that were not skipped
+        self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, self._orthogonalise)
+        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
+        self._optimizer.allocate()
+        self.updates = dict.fromkeys(GROUPS, 0)  # the steps that were not skipped
+        self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32: DeepSpeed keeps only their working copies
 
     def zero_state(self) -> State:
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
 
-    def forward(self, batch: MicroBatch, state: State, with_head: bool = True) -> Output:
-        self.ranks.watch.beat()
-        tokens, starts, targets = (self._to_device(torch.from_numpy(array)) for array in batch)
+    def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output:
+        """`options` are those of `Decoder.forward`."""
+        tokens, starts, targets = map(self.ranks.upload, batch)
         if self.config.train.carry == "none":
             starts = F.pad(starts[:, 1:], (1, 0), value=True)
-        return self._deepspeed(tokens, starts, state, targets, with_head)
+        return self._deepspeed(tokens, starts, state, targets, **options)
 
     @torch.no_grad()
     def advance(self, batch: MicroBatch, state: State) -> State:
         return self.forward(batch, state, with_head=False).state
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        """Through pinned memory, so that the host does not wait for the work that is already queued."""
-        pinned = tensor.pin_memory() if self.ranks.device.type == "cuda" else tensor
-        return pinned.to(self.ranks.device, non_blocking=True)
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
@@ -78,27 +78,45 @@ class Engine:
         assert leaf.grad is not None
         return leaf.grad / self.ranks.size
 
-    def step(self, lr: float) -> float:
+    def step(self, rates: Mapping[str, float]) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
-        for group in self._adamw.param_groups:
-            group["lr"] = lr
+        for group in self._optimizer.param_groups:
+            group.update(lr=rates[group["group"]], updates=self.updates[group["group"]])
         self._deepspeed.step()
         if not self._deepspeed.was_step_applied():
             return math.nan
-        self.updates += 1
+        self.updates |= {group["group"]: group["updates"] + 1 for group in self._optimizer.param_groups}
         return float(self._deepspeed.get_global_grad_norm())
 
-    def begin(self, weight_of: Callable[[str, Sequence[int]], Tensor], updates: int = 0) -> None:
+    def _orthogonalise(self, names: list[str]) -> None:
+        """In rounds of one matrix a rank."""
+        for first in range(0, len(names), self.ranks.size):
+            turn = list(enumerate(names[first : first + self.ranks.size]))
+            for owner, name in turn:
+                direction = self.get(name, DIRECTION)
+                if owner == self.ranks.rank:
+                    kept = direction.to(self.dtype)
+            mine = orthogonalised(kept) if self.ranks.rank < len(turn) else None
+            for owner, name in turn:
+                self.put(name, DIRECTION, self.ranks.broadcast(owner, mine, self.shapes[name], self.dtype))
+
+    def begin(
+        self, weight_of: Callable[[str, Sequence[int]], Tensor], updates: Mapping[str, int] | None = None
+    ) -> None:
         """Set each weight from its name and shape, then take a step on filler at a rate of 0. That changes no weight,
         copies the fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
         for name, shape in self.shapes.items():
             self.put(name, "weight", weight_of(name, shape))
         self.backward(self._filler_loss())
-        if self.step(0.0) != 0:
+        if self.step(dict.fromkeys(GROUPS, 0.0)) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
-        self.updates = updates
-        for state in self._adamw.state.values():
-            state["step"].fill_(updates)
+        self.updates = {group: updates[group] if updates and learns else 0 for group, learns in self.updates.items()}
+
+    def close(self) -> None:
+        """Free the device for the next stage's engine."""
+        self._deepspeed.destroy()
+        vars(self).clear()
+        gc.collect()
 
     def spoil(self) -> None:
         """Have the next `step` drop the gradient. A NaN is the one way to do that which every ZeRO stage knows."""
@@ -109,9 +127,19 @@ class Engine:
         assert loss is not None
         return loss
 
+    def moments_of(self, name: str) -> tuple[str, ...]:
+        if not self.parameters[name].requires_grad:
+            return ()
+        return (MOMENTUM,) if takes_muon(self.config.optimizer, name, self.shapes[name]) else MOMENTS
+
+    def _keeper(self, name: str) -> int:
+        return zlib.crc32(name.encode()) % self.ranks.size
+
     def get(self, name: str, slot: str) -> Tensor:
         """A parameter's fp32 "weight" or one of its `MOMENTS`, whole. All ranks must call it together."""
         self.ranks.watch.beat()
+        if not self.parameters[name].requires_grad:
+            return self.ranks.broadcast(self._keeper(name), self._frozen.get(name), self.shapes[name], torch.float32)
         if slot == "weight":
             return zero.safe_get_full_fp32_param(self.parameters[name])
         return zero.safe_get_full_optimizer_state(self.parameters[name], slot)
@@ -120,6 +148,12 @@ class Engine:
         """Keep this rank's part of a whole tensor. Moments must come after `begin`, whose step decays them."""
         self.ranks.watch.beat()
         parameter: Any = self.parameters[name]
+        if not parameter.requires_grad:
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.data.copy_(value)
+            if self._keeper(name) == self.ranks.rank:
+                self._frozen[name] = value.clone()  # not a map of a checkpoint that may soon be deleted
+            return
         set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
         if self.config.train.zero == 3:
             # The full setters fail on a parameter that does not divide by the ranks.

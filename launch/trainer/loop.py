@@ -9,17 +9,17 @@ from pathlib import Path
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.batches import batches
-from longcarry.data.corpus import Corpus
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
+from longcarry.launch.evaluation.tokenizer import tokenizer_of
 from longcarry.launch.plan import summary
-from longcarry.launch.trainer import hardware, run_folder
+from longcarry.launch.trainer import run_folder
 from longcarry.launch.trainer.checkpoint_format import Record
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.evaluation import evaluate
 from longcarry.launch.trainer.kernel_choice import choose_execution
 from longcarry.launch.trainer.metrics import Metrics
+from longcarry.launch.trainer.monitor import Monitor
 from longcarry.launch.trainer.progress import Progress, restore, snapshot
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts, stream_of
@@ -42,7 +42,8 @@ def train(config: Config, ranks: Ranks) -> int:
             ranks.say(f"{run_dir} has reached step {step}; raise train.steps, or choose another run_dir")
             return 0
         ranks.first_says(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
-        engine = Engine(config, choose_execution(config, ranks), layout.rows, ranks)
+        execution, tokenizer = choose_execution(config, ranks), tokenizer_of(mixture.parts[0].corpus)
+        engine = Engine(config, execution, layout.rows, ranks, frozen=step < config.train.frozen_steps)
         ranks.say(summary(config, engine.shapes, ranks.size, ranks.device.type, mixture))
         ranks.say(f"resuming from {checkpoint.path}" if checkpoint else f"starting {run_dir}, which has no checkpoint")
         progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
@@ -51,9 +52,20 @@ def train(config: Config, ranks: Ranks) -> int:
             if changes := run_folder.changes(run_dir, config):
                 ranks.say(f"changed since the last start: {'; '.join(changes)}")
             run_folder.write_config(run_dir, config)
+            run_folder.write_tokenizer(run_dir, tokenizer)
             metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
         stack.enter_context(ranks.watch.guard())
-        stop = Run(run_dir, engine, layout, mixture, held_out, progress, saver, metrics).loop()
+        monitor = Monitor(mixture, held_out, tokenizer, layout, metrics)
+        stop = Run(run_dir, engine, layout, mixture, progress, saver, monitor).loop()
+        if not stop and progress.step < config.train.steps:
+            ranks.say("the backbone thaws")
+            engine.close()
+            checkpoint = checkpoint_to_resume(run_dir, config, mixture, ranks)
+            if checkpoint is None or checkpoint.record.step != progress.step:
+                raise UserError(f"the checkpoint of step {progress.step} is not whole; run the same command again")
+            engine = Engine(config, execution, layout.rows, ranks)
+            progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
+            stop = Run(run_dir, engine, layout, mixture, progress, saver, monitor).loop()
     if progress.step == config.train.steps:
         ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
         return 0
@@ -68,28 +80,23 @@ class Run:
     engine: Engine
     layout: Layout
     mixture: Mixture
-    held_out: dict[str, Corpus]
     progress: Progress
     saver: Saver
-    metrics: Metrics | None
+    monitor: Monitor
 
     def loop(self) -> int:
-        """Returns the signal that stopped it, or 0."""
+        """To the end of the run, or of its frozen steps. Returns the signal that stopped it, or 0."""
         engine, config, progress = self.engine, self.engine.config, self.progress
         stream = batches(self.mixture, config.data, config.seed, self.layout, progress.cursors, progress.step)
-        skipped = 0
+        skipped, end = 0, min(config.train.frozen_steps, config.train.steps) if engine.frozen else config.train.steps
         while True:
             began = time.perf_counter()
             batch = next(stream)
             waited = time.perf_counter() - began
             values = take_step(engine, self.layout, batch, progress)
-            values |= self._speed(time.perf_counter() - began, waited, values["attended_keys"]) | self._by_source()
+            step, last = progress.step, progress.step == end
+            self.monitor.log(engine, progress, values, time.perf_counter() - began, waited, last)
 
-            step, last = progress.step, progress.step == config.train.steps
-            if self.held_out and (step % config.eval.every == 0 or last):
-                values |= self._held_out_losses()
-            if self.metrics:
-                self.metrics.log(step, values)
             skipped = skipped + 1 if values["skipped"] else 0
             if skipped > config.train.max_skipped_steps:
                 self.saver.wait()
@@ -100,7 +107,8 @@ class Run:
                 self._save()
             if stop or last:
                 self.saver.wait()
-                engine.ranks.first_says(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
+                if stop or step == config.train.steps:
+                    engine.ranks.first_says(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
                 return stop
 
     def _stop_request(self) -> int:
@@ -109,10 +117,10 @@ class Run:
 
     def _save(self) -> None:
         config, progress = self.engine.config, self.progress
-        if self.metrics:
-            self.metrics.flush()
+        self.monitor.flush()
         record = Record(
             step=progress.step,
+            optimizer=config.optimizer.name,
             updates=self.engine.updates,
             tokens=progress.tokens,
             recent_losses=progress.recent_losses,
@@ -124,29 +132,3 @@ class Run:
         )
         self.saver.wait()
         self.saver.save(record, snapshot(self.engine, self.layout, progress))
-
-    def _held_out_losses(self) -> dict[str, float]:
-        by_set = {name: evaluate(self.engine, self.layout, corpus) for name, corpus in self.held_out.items()}
-        tokens = sum(one["val_tokens"] for one in by_set.values())
-        loss = sum(one["val_loss"] * one["val_tokens"] for one in by_set.values()) / tokens
-        each = {f"val/loss/{name}": one["val_loss"] for name, one in by_set.items() if len(by_set) > 1}
-        return {"val_loss": loss, "val_tokens": tokens} | each
-
-    def _by_source(self) -> dict[str, float]:
-        parts, cursors = self.mixture.parts, self.progress.cursors.values()
-        values: dict[str, float] = {}
-        taken = self.engine.ranks.total([sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))])
-        for (name, corpus, _), tokens in zip(parts, taken.tolist(), strict=True):
-            values |= {f"data/tokens/{name}": int(tokens), f"data/epochs/{name}": tokens / corpus.manifest.tokens}
-        return values
-
-    def _speed(self, seconds: float, waited: float, attended_keys: float) -> dict[str, float]:
-        """The slowest and fullest rank's figures."""
-        config, ranks = self.engine.config, self.engine.ranks
-        seconds, waited, memory = ranks.largest([seconds, waited, hardware.peak_memory(ranks.device)]).tolist()
-        rate = config.data.lanes * config.data.chunk * config.data.chunks_at(self.progress.step) / seconds
-        speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
-        if peak := hardware.peak_flops(config, ranks.device):
-            flops = hardware.flops_per_token(config.model, self.engine.shapes, attended_keys)
-            speed["mfu"] = rate * flops / (peak * ranks.size)
-        return speed

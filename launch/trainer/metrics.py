@@ -6,9 +6,10 @@ import os
 import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -44,6 +45,14 @@ class Metrics:
             self._board.add_scalar(_tag(name), value, step)
         self._show(step, values)
 
+    def picture(self, step: int, tag: str, figure: Any) -> None:
+        self._board.add_figure(tag, figure, step, close=False)
+
+    def tell(self, lines: Sequence[str]) -> None:
+        with tqdm.external_write_mode():
+            for line in lines:
+                say(line)
+
     def flush(self) -> None:
         """Before a checkpoint, so that no crash leaves a gap below it."""
         os.fsync(self._file.fileno())
@@ -66,6 +75,8 @@ class Metrics:
             pace = (now - self._first[1]) / (step - self._first[0])
             line += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"
         notes = f"  held-out loss {values['val_loss']:.4f}" if "val_loss" in values else ""
+        for name in (name for name in values if name.startswith("val/recall/")):
+            notes += f"  recall at {name.rpartition('/')[2]}: {values[name]:.0%}"
         if values["skipped"]:
             notes += "  SKIPPED: a loss spike, or a gradient that is not finite"
         if self._bar is not None:
@@ -73,8 +84,7 @@ class Metrics:
             self._bar.update()
         due = self._bar is None and (now - self._printed_at >= SECONDS_BETWEEN_LINES or step == self._steps)
         if notes or due:
-            with tqdm.external_write_mode():
-                say(f"step {step}/{self._steps}  {line}{notes}")
+            self.tell([f"step {step}/{self._steps}  {line}{notes}"])
             self._printed_at = now
 
 

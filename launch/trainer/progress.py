@@ -10,7 +10,7 @@ from torch import Tensor
 from longcarry.data.lanes import Cursor, Place
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream, lane_file, optimizer_file, weight_file
-from longcarry.launch.trainer.engine import MOMENTS, Engine
+from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.files import absolute
 from longcarry.model.state import State
 from longcarry.model.weights import first_weights
@@ -35,7 +35,7 @@ def snapshot(engine: Engine, layout: Layout, progress: Progress) -> Files:
     files: Files = {}
     loads = [0] * engine.ranks.size
     for name, shape in sorted(engine.shapes.items(), key=lambda item: -math.prod(item[1])):
-        for file, slots in ((weight_file(name), ("weight",)), (optimizer_file(name), MOMENTS)):
+        for file, slots in ((weight_file(name), ("weight",)), (optimizer_file(name), engine.moments_of(name))):
             writer = loads.index(min(loads))
             loads[writer] += len(slots) * math.prod(shape)
             for slot in slots:
@@ -62,8 +62,9 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     path, record = checkpoint
     engine.begin(lambda name, _: load_file(path / weight_file(name))["weight"], record.updates)
     for name in engine.parameters:
-        for slot, moment in load_file(path / optimizer_file(name)).items():
-            engine.put(name, slot, moment)
+        if engine.moments_of(name) and optimizer_file(name) in record.crc32:  # a frozen weight has none
+            for slot, moment in load_file(path / optimizer_file(name)).items():
+                engine.put(name, slot, moment)
     progress.step, progress.tokens = record.step, record.tokens
     progress.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
     if record.stream != stream:  # a branch onto other data

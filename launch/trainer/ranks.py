@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 import deepspeed
+import numpy as np
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
@@ -36,7 +37,7 @@ class Ranks(NamedTuple):
         if self.is_first:
             say(line)
 
-    def total(self, value: Tensor | float | list[float], op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def total(self, value: Tensor | np.ndarray | float | list[float], op: Any = dist.ReduceOp.SUM) -> Tensor:
         """The sum over all ranks, in fp64. It stays on the device, so the host does not wait for it."""
         total = torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True, copy=True)
         dist.all_reduce(total, op)
@@ -45,6 +46,20 @@ class Ranks(NamedTuple):
 
     def largest(self, value: Tensor | float | list[float]) -> Tensor:
         return self.total(value, dist.ReduceOp.MAX)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """Through pinned memory, so that the host does not wait for the work that is already queued."""
+        self.watch.beat()
+        tensor = torch.from_numpy(array)
+        return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
+
+    def broadcast(self, owner: int, value: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """The owner's value, on every rank's device."""
+        shared = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        if value is not None and owner == self.rank:
+            shared.copy_(value)
+        dist.broadcast(shared, owner)
+        return shared
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""

@@ -89,6 +89,7 @@ def _set_aside(path: Path) -> None:
 def _model_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
     shapes = (model.model_dump(exclude={"init_from"}) for model in (found.record.model, config.model))
     yield from differences("model", *shapes)
+    yield from differences("optimizer.name", found.record.optimizer, config.optimizer.name)
     then, now = found.record.tokenizer, mixture.tokenizer
     if not then.gives_the_ids_of(now):
         yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import differences, dump_config, load_config
 from longcarry.configs.schema import Config
+from longcarry.data.tokenizer import Tokenizer
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
@@ -46,6 +47,13 @@ def changes(run_dir: Path, config: Config) -> list[str]:
 
 def write_config(run_dir: Path, config: Config) -> None:
     replace_durably(run_dir / "config.yaml", dump_config(_resolved(run_dir, config)).encode())
+
+
+def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
+    """So that an export needs neither the shards nor the hub."""
+    for name, content in tokenizer.files.items():
+        (run_dir / "tokenizer").mkdir(exist_ok=True)
+        replace_durably(run_dir / "tokenizer" / name, content)
 
 
 def _resolved(run_dir: Path, config: Config) -> Config:

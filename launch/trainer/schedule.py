@@ -1,6 +1,17 @@
 import math
 
-from longcarry.configs.schema import OptimizerConfig
+from longcarry.configs.schema import Config, OptimizerConfig
+
+
+def learning_rates(config: Config, step: int) -> dict[str, float]:
+    """By group. The backbone's schedule begins when it thaws."""
+    optimizer, frozen, steps = config.optimizer, config.train.frozen_steps, config.train.steps
+    own = {"lr": optimizer.backbone_lr, "warmup_steps": optimizer.backbone_warmup_steps}
+    backbone = optimizer.model_copy(update={key: value for key, value in own.items() if value is not None})
+    return {
+        "backbone": learning_rate(backbone, step - frozen, steps - frozen) if step > frozen else 0.0,
+        "memory": learning_rate(optimizer, step, steps),
+    }
 
 
 def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:

@@ -22,6 +22,8 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
             "stage3_max_live_parameters": 4 * layer,
             "stage3_prefetch_bucket_size": layer,
         }
+        if config.optimizer.name == "muon":
+            partitioning["sub_group_size"] = 2**62  # Muon needs all of a group's matrices in one call
     if config.train.offload_optimizer:
         partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {
@@ -33,5 +35,6 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
         "communication_data_type": "fp32",
         "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU before every micro-batch
         "zero_optimization": partitioning,
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
     }

@@ -11,7 +11,7 @@ from longcarry.data.layout import Layout
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.progress import Progress
-from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.launch.trainer.schedule import learning_rates
 from longcarry.model.decoder import Output
 
 REMEMBERED_LOSSES = 128
@@ -25,15 +25,18 @@ def take_step(engine: Engine, layout: Layout, batch: Batch, progress: Progress) 
     deviations = config.train.skip_spikes
     if deviations and len(recent) >= LOSSES_TO_JUDGE_BY and values["loss"] > fmean(recent) + deviations * stdev(recent):
         engine.spoil()
-    lr = learning_rate(config.optimizer, progress.step + 1, config.train.steps)
-    grad_norm = engine.step(lr)
+    rates = learning_rates(config, progress.step + 1)
+    grad_norm = engine.step(rates)
     if skipped := not math.isfinite(grad_norm):
         progress.states = [state.without_non_finite_rows() for state in progress.states]
     if math.isfinite(values["loss"]):  # spikes too, so that a lasting change of level is soon accepted
         progress.recent_losses = [*recent, values["loss"]][-REMEMBERED_LOSSES:]
     progress.step, progress.cursors = progress.step + 1, batch.cursors
     progress.tokens += config.data.lanes * config.data.chunk * len(batch.groups[0])
-    return values | {"grad_norm": grad_norm, "lr": lr, "tokens": progress.tokens, "skipped": int(skipped)}
+    values |= {"grad_norm": grad_norm, "lr": rates["memory"]}
+    if config.train.frozen_steps or {config.optimizer.backbone_lr, config.optimizer.backbone_warmup_steps} != {None}:
+        values["backbone_lr"] = rates["backbone"]
+    return values | {"tokens": progress.tokens, "skipped": int(skipped)}
 
 
 def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress) -> dict[str, float]:

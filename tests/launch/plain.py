@@ -1,6 +1,8 @@
 """Training with neither DeepSpeed nor the trainer: one process, all lanes at once, plain autograd."""
 
+import re
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,8 @@ from longcarry.data.batches import pack
 from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
 from longcarry.data.mixture import Mixture
-from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.launch.trainer.optimizer import orthogonalised
+from longcarry.launch.trainer.schedule import learning_rates
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
 from longcarry.model.weights import initialise
@@ -24,35 +27,52 @@ def summed_loss(model, micro, state):
     return F.cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="sum"), output.state
 
 
+def optimizers(config, model):
+    """One for each weight."""
+    settings, made = config.optimizer, {}
+    for name, weight in model.named_parameters():
+        decay = 0 if any(part in name for part in UNDECAYED) else settings.weight_decay
+        made[name] = torch.optim.AdamW([weight], betas=settings.betas, eps=settings.eps, weight_decay=decay)
+        if settings.name == "muon" and decay and not re.search("embed|lm_head|alpha|gamma", name):
+            made[name] = torch.optim.Muon([weight], weight_decay=decay, adjust_lr_fn="match_rms_adamw")
+    return made
+
+
+def in_fp32(matrix, *_):
+    return orthogonalised(matrix) / (0.2 * max(matrix.shape) ** 0.5)
+
+
+@mock.patch("torch.optim._muon._zeropower_via_newtonschulz", in_fp32)
 def train_plainly(config):
     """Each step's loss and gradient norm in turn, and the last weights and moments."""
-    data, adamw, model = config.data, config.optimizer, initialise(Decoder(config.model), config.seed)
-    groups = [
-        {"params": [weight], "weight_decay": 0 if any(part in name for part in UNDECAYED) else adamw.weight_decay}
-        for name, weight in model.named_parameters()
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=adamw.betas, eps=adamw.eps)
+    data, model = config.data, initialise(Decoder(config.model), config.seed)
     corpus = Mixture.of(Corpus(Path(data.train["main"].path), data.lanes))
     lanes = [Lane(corpus, lane, data.lanes, config.seed) for lane in range(data.lanes)]
-    state, curve = State.zeros(config.model, data.lanes), []
+    state, curve, by_name = State.zeros(config.model, data.lanes), [], optimizers(config, model)
     for step in range(1, config.train.steps + 1):
-        loss = 0
-        cuts = 1 if config.train.carry == "exact" else data.chunks_per_step
+        rates, loss, length = learning_rates(config, step), 0, data.chunk * data.chunks_at(step)
+        for name, weight in model.named_parameters():
+            is_new = "injectors" in name or "moda" in name
+            weight.requires_grad_(is_new or step > config.train.frozen_steps)
+            by_name[name].param_groups[0]["lr"] = rates["memory" if is_new else "backbone"]
+        cuts = 1 if config.train.carry == "exact" else data.chunks_at(step)
         for _ in range(cuts):
-            micro = pack(lanes, data.lanes, data.chunk * data.chunks_per_step // cuts)
+            micro = pack(lanes, data.lanes, length // cuts)
             micro.starts[:, 0] |= config.train.carry == "none"
             part, state = summed_loss(model, micro, state.map(torch.Tensor.detach))
-            loss += part / data.tokens_per_step
-        optimizer.zero_grad()
+            loss += part / (data.lanes * length)
+        model.zero_grad()
         loss.backward()
-        curve += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), adamw.clip or torch.inf).item()]
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(adamw, step, config.train.steps)
-        optimizer.step()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip or torch.inf)
+        curve += [loss.item(), norm.item()]
+        for optimizer in by_name.values():
+            optimizer.step()
     tensors = {}
     for name, weight in model.named_parameters():
         tensors[name, "weight"] = weight.detach()
-        tensors |= {(name, slot): optimizer.state[weight][slot] for slot in ("exp_avg", "exp_avg_sq")}
+        for slot, moment in by_name[name].state[weight].items():
+            if slot != "step":
+                tensors[name, slot.replace("momentum_buffer", "exp_avg")] = moment
     return curve, tensors
 
 

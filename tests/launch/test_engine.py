@@ -93,7 +93,7 @@ def gradients_of_one_and_of_many(ranks, config, many):
     for count in (1, many):
         for _ in range(count):
             engine.backward(engine.forward(micro, engine.zero_state()).loss)
-        engine.step(0.0)
+        engine.step({"backbone": 0, "memory": 0})
         gradients.append(flat(whole(engine, "exp_avg")))
     return gradients
 
@@ -143,7 +143,7 @@ def test_a_nan_on_one_rank_skips_the_step_on_all_and_restarts_its_lane(configure
     for rank, (norm, unchanged, position, next_norm, updates) in enumerate(results):
         assert math.isnan(norm) and unchanged
         assert position == (0 if rank == 1 else 32)
-        assert math.isfinite(next_norm) and updates == 2
+        assert math.isfinite(next_norm) and updates == {"backbone": 2, "memory": 2}
 
 
 def waits_for_the_device(ranks, config):

@@ -51,6 +51,11 @@ def test_every_layout_trains_as_one_plain_process(config_file, tmp_path, ranks, 
         "train.zero=3 train.carry=exact model.sinks=0",
         "train.zero=2 train.activation_checkpointing=true train.carry=none",
         "train.zero=1 model.dsrn=null model.moda=null model.sinks=0 optimizer.schedule=wsd",
+        "train.zero=1 optimizer.name=muon data.ramp=[[2,1]]",
+        "train.zero=2 optimizer.name=muon train.offload_optimizer=true train.frozen_steps=2",
+        "train.zero=3 optimizer.name=muon train.frozen_steps=3 train.carry=exact data.ramp=[[1,1]]",
+        "train.zero=3 train.frozen_steps=2 train.activation_checkpointing=true optimizer.backbone_lr=0.005",
+        "train.zero=1 train.frozen_steps=4 optimizer.backbone_warmup_steps=0 model.tie_word_embeddings=false",
     ],
 )
 def test_every_option_trains_as_one_plain_process(config_file, tmp_path, options):

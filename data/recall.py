@@ -1,0 +1,31 @@
+"""The recall task: a key is stated, dull text passes, and the key is asked for."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from longcarry.data.tokenizer import Tokenizer
+
+KEYS = "ABCDEFGHIJKLMNOP"
+STATEMENT = "The key is {}"
+FILLER = ". Rain fell on the hills all day"
+QUESTION = ". The key is {}"
+
+
+class Recall:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._statements = tokenizer.encode([STATEMENT.format(key) for key in KEYS])
+        self._questions = tokenizer.encode([QUESTION.format(key) for key in KEYS])
+        (self._filler,) = tokenizer.encode([FILLER])
+
+    def document(self, key: int, distance: int) -> np.ndarray:
+        """Its last token is the answer, `distance` tokens after the key, or as near as the question allows."""
+        question = self._questions[key]
+        return np.concatenate(
+            [self._statements[key], np.resize(self._filler, max(0, distance - len(question))), question]
+        )
+
+    def documents(self, count: int, nearest: int, furthest: int, seed: int) -> Iterator[np.ndarray]:
+        random = np.random.default_rng(seed)
+        for _ in range(count):
+            yield self.document(int(random.integers(len(KEYS))), int(random.integers(nearest, furthest + 1)))

@@ -1,0 +1,1 @@
+"""Held-out figures, alike for the trainer and for `longcarry eval`."""

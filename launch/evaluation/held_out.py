@@ -1,0 +1,68 @@
+"""The loss on held-out documents, in all and by position."""
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from longcarry.data.batches import MicroBatch, pack
+from longcarry.data.corpus import Corpus
+from longcarry.data.lanes import Lane
+from longcarry.data.mixture import Mixture
+from longcarry.launch.evaluation.reader import Reader
+
+BUCKETS = 64
+
+
+class Sums(NamedTuple):
+    """Each by the bit length of a target's position in its document: 0, 1, 2 to 3, 4 to 7, and so on."""
+
+    tokens: np.ndarray
+    bytes: np.ndarray
+    loss: np.ndarray
+    cleared_loss: np.ndarray  # with the recurrent states cleared once a window
+
+    def figures(self) -> dict[str, float]:
+        tokens, size, loss, cleared = (float(sums.sum()) for sums in self)
+        return {
+            "tokens": int(tokens),
+            "loss": loss / tokens,
+            "perplexity": math.exp(min(loss / tokens, 700)),
+            "bits_per_byte": loss / math.log(2) / size if size else math.nan,
+            "memory_gain": (cleared - loss) / tokens,
+        }
+
+    def by_position(self) -> list[dict[str, float]]:
+        return [
+            {"from": 2**bits // 2, "to": 2**bits - 1, "tokens": int(tokens), "loss": loss / tokens}
+            | {"cleared_loss": cleared / tokens}
+            for bits, (tokens, _, loss, cleared) in enumerate(np.stack(self, 1).tolist())
+            if tokens
+        ]
+
+
+def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int | None) -> Sums:
+    """The same tokens each time, whatever the seed and the ranks, each counted once, from a state of their own."""
+    sums, eos, t = np.zeros((len(Sums._fields), BUCKETS)), corpus.manifest.tokenizer.eos_id, np.arange(reader.chunk)
+    passes = (False, True) if reader.has_memory else (False,)
+    for group in reader.layout.groups:
+        read = np.zeros((reader.layout.rows, 1), np.int64)  # the tokens of each document up to this one
+        chunks = islice(_chunks(reader, corpus, group), limit and -(-limit // (reader.lanes * reader.chunk)))
+        for micro, scores in reader.scores(chunks, *passes):
+            read = t + 1 - np.maximum.accumulate(np.where(micro.starts, t, -read[:, -1:]), 1)
+            counted = micro.targets >= 0
+            bucket = np.frexp(np.where(micro.tokens == eos, 0, read)[counted])[1]
+            terms = None, token_bytes[micro.targets[counted]], scores[0, 0][counted], scores[-1, 0][counted]
+            sums += [np.bincount(bucket, term, BUCKETS) for term in terms]
+    return Sums(*reader.ranks.total(sums).cpu().numpy())
+
+
+def _chunks(reader: Reader, corpus: Corpus, group: range) -> Iterator[MicroBatch]:
+    lanes = [Lane(Mixture.of(corpus), lane, reader.lanes, seed=0, held_out=True) for lane in group]
+    while True:
+        micro = pack(lanes, reader.layout.rows, reader.chunk)
+        if not reader.ranks.largest(int((micro.targets >= 0).any())):  # ZeRO-3 needs every rank in every pass
+            return
+        yield micro

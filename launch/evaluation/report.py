@@ -1,0 +1,78 @@
+"""One evaluation's results, as figures, a table and a picture."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from longcarry.data.corpus import Corpus
+from longcarry.data.recall import KEYS, Recall
+from longcarry.data.token_bytes import token_bytes
+from longcarry.data.tokenizer import Tokenizer
+from longcarry.launch.evaluation.held_out import Sums, measure
+from longcarry.launch.evaluation.probe import probe
+from longcarry.launch.evaluation.reader import Reader
+
+HEADLINE = """{tokens:,} tokens: loss {loss:.4f}, perplexity {perplexity:.2f}, {bits_per_byte:.4f} bits a byte
+memory gain: {memory_gain:+.4f} nats a token, lost if the recurrent states are cleared once a window
+"""
+POSITION_ROW = "{from:>9,} to {to:>9,}{tokens:>15,}{loss:>9.4f}{cleared_loss:>9.4f}"
+
+
+class Report(NamedTuple):
+    sets: dict[str, Sums]
+    recall: list[dict[str, float]]
+
+    @property
+    def together(self) -> Sums:
+        return Sums(*np.sum(list(self.sets.values()), 0))
+
+    def metrics(self) -> dict[str, float]:
+        values = {f"val_{name}": value for name, value in self.together.figures().items()} if self.sets else {}
+        if len(self.sets) > 1:
+            values |= {f"val/loss/{name}": sums.figures()["loss"] for name, sums in self.sets.items()}
+        return values | {f"val/recall/{point['distance']}": point["accuracy"] for point in self.recall}
+
+    def record(self) -> dict[str, Any]:
+        return self.together.figures() | {"by_position": self.together.by_position(), "recall": self.recall}
+
+    def table(self) -> str:
+        lines = [
+            HEADLINE.format_map(self.together.figures()),
+            f"{'position':>22}{'tokens':>15}{'loss':>9}{'cleared':>9}",
+        ]
+        lines += map(POSITION_ROW.format_map, self.together.by_position())
+        if self.recall:
+            lines += [f"\n{'key at distance':>22}{'recalled':>15}{'loss':>9}"]
+            lines += map("{distance:>22,}{accuracy:>15.0%}{loss:>9.4f}".format_map, self.recall)
+        return "\n".join(lines)
+
+    def picture(self) -> Any:
+        from matplotlib.figure import Figure
+
+        count = bool(self.sets) + bool(self.recall)
+        figure = Figure((5 * count, 3.5), layout="constrained")
+        axes = figure.subplots(1, count, squeeze=False)[0]
+        if self.sets:
+            points = self.together.by_position()
+            positions = [point["to"] + 1 for point in points]
+            axes[0].plot(positions, [point["cleared_loss"] for point in points], ".--", label="cleared once a window")
+            axes[0].plot(positions, [point["loss"] for point in points], ".-", label="with memory")
+            axes[0].set(xlabel="position in the document, up to", ylabel="loss, nats a token")
+        if self.recall:
+            axes[-1].plot(*([point[key] for point in self.recall] for key in ("distance", "accuracy")), ".-")
+            axes[-1].axhline(1 / len(KEYS), color="grey", linestyle=":", label="chance")
+            axes[-1].set(xlabel="tokens since the key", ylabel="share recalled", ylim=(-0.03, 1.03))
+        for panel in axes:
+            panel.set_xscale("log", base=2)
+            panel.legend()
+        return figure
+
+
+def evaluate(
+    reader: Reader, sets: Mapping[str, Corpus], tokenizer: Tokenizer, limit: int | None, distances: Sequence[int]
+) -> Report:
+    """All ranks must call it together."""
+    sizes, task = token_bytes(tokenizer), Recall(tokenizer)
+    measured = {name: measure(reader, corpus, sizes, limit) for name, corpus in sets.items()}
+    return Report(measured, [probe(reader, task, distance) for distance in sorted(set(distances))])
