@@ -10,12 +10,12 @@ from longcarry.kernels.backends import Kernels
 
 
 class Rotation(NamedTuple):
-    cos: Tensor  # [B, T, 1, d / 2]
-    sin: Tensor
+    cos: Tensor  # [B, T, 1, d]: each angle's, in both halves
+    sin: Tensor  # negated in the first half
 
     def apply(self, x: Tensor) -> Tensor:
-        low, high = x.to(self.cos.dtype).chunk(2, -1)
-        return torch.cat([low * self.cos - high * self.sin, high * self.cos + low * self.sin], -1).to(x.dtype)
+        wide = x.to(self.cos.dtype)
+        return torch.addcmul(wide * self.cos, wide.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
 
 
 class Positions(NamedTuple):
@@ -30,15 +30,20 @@ def locate(starts: Tensor, carried: Tensor, model: ModelConfig, kernels: Kernels
     """`carried` [B] counts the tokens that each row's open document had before this chunk."""
     t = torch.arange(starts.shape[1], device=starts.device)
     position = t - torch.where(starts, t, -carried[:, None]).cummax(1).values
-    first = model.window + t - position.clamp(max=model.window - 1)
 
     def rotation(position: Tensor) -> Rotation:
         # In fp32, angles a million tokens into a document would be off by several hundredths.
         exponent = torch.arange(0, model.head_dim, 2, dtype=torch.float64, device=starts.device) / model.head_dim
         angle = position[..., None, None] * model.rope_theta**-exponent
         wide = torch.promote_types(dtype, torch.float32)
-        return Rotation(angle.cos().to(wide), angle.sin().to(wide))
+        cos, sin = angle.cos().to(wide), angle.sin().to(wide)
+        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     sink_rotation = rotation(position.clamp(max=model.window + model.sinks - 1)) if model.sinks else None
-    mask = kernels.window_attention.mask(first, model.window)
+    mask = kernels.window_attention.mask(first_keys(position, model.window, model.window), model.window)
     return Positions(starts, position, rotation(position), sink_rotation, mask)
+
+
+def first_keys(position: Tensor, carried: int, window: int) -> Tensor:
+    """The first key that each token sees, among `carried` keys followed by the chunk's own."""
+    return carried + torch.arange(position.shape[1], device=position.device) - position.clamp(max=window - 1)

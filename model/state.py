@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longcarry.configs.schema import ModelConfig
+from longcarry.model.tape import Tape
 
 
 class LayerState(NamedTuple):
@@ -19,6 +20,7 @@ class LayerState(NamedTuple):
     sums: Tensor | None  # [B, G, d + 1, d], fp32: the linear path's
     h: Tensor | None  # [B, hidden_size], fp32: the fast state of the injector that follows the layer
     c: Tensor | None  # [B, state_dim], fp32: its slow state
+    tape: Tape | None = None  # see `State.for_decoding`
 
 
 class State(NamedTuple):
@@ -49,16 +51,27 @@ class State(NamedTuple):
 
         return cls(zeros(torch.int64), tuple(map(layer, range(model.num_hidden_layers))))
 
+    @classmethod
+    def for_decoding(
+        cls, model: ModelConfig, rows: int, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
+    ) -> Self:
+        """As `zeros`, but its keys and values grow with the longest row, up to the window, and are seldom copied.
+
+        Their shapes change from call to call, so it suits neither a compiled model nor a checkpoint.
+        """
+        position, layers = cls.zeros(model.model_copy(update={"window": 0}), rows, dtype, device)
+        return cls(position, tuple(layer._replace(tape=Tape()) for layer in layers))
+
     def tensors(self) -> dict[str, Tensor]:
         return {"position": self.position} | {
             f"layers.{index}.{name}": tensor
             for index, layer in enumerate(self.layers)
             for name, tensor in layer._asdict().items()
-            if tensor is not None
+            if isinstance(tensor, Tensor)
         }
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "State":
-        layers = (LayerState._make(x if x is None else function(x) for x in layer) for layer in self.layers)
+        layers = (LayerState._make(function(x) if isinstance(x, Tensor) else x for x in layer) for layer in self.layers)
         return State(function(self.position), tuple(layers))
 
     def without_non_finite_rows(self) -> "State":
