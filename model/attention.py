@@ -109,7 +109,7 @@ class Attention(nn.Module):
 def _slide(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
     """The carried window followed by the chunk, and the window to carry on."""
     window = carried.shape[1]
-    joined = torch.cat([carried.masked_fill(at.starts[:, :1, None, None], 0), new], 1)
+    joined = torch.cat([carried.masked_fill(at.position[:, :1, None, None] == 0, 0), new], 1)
     age = torch.arange(window - 1, -1, -1, device=new.device)
     return joined, joined[:, -window:].masked_fill((age > at.position[:, -1:])[..., None, None], 0)
 

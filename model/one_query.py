@@ -1,4 +1,4 @@
-"""Softmax attention for a single token, which reads the keys and values where they lie, once for each group of heads."""
+"""Softmax attention for a single token. It reads keys and values where they lie, once for each group of heads."""
 
 import torch
 import torch.nn.functional as F

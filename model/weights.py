@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -78,6 +79,13 @@ def first_weights(model: ModelConfig, seed: int) -> WeightOf:
 def shapes_of(model: ModelConfig) -> dict[str, torch.Size]:
     with torch.device("meta"):
         return {name: weight.shape for name, weight in Decoder(model).named_parameters()}
+
+
+def parameters_by_part(model: ModelConfig) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for name, shape in shapes_of(model).items():
+        counts[part_of(name)] += shape.numel()
+    return counts
 
 
 def assemble(model: ModelConfig, weight_of: WeightOf, execution: Execution | None = None) -> Decoder:

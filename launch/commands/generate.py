@@ -1,0 +1,76 @@
+"""Stream a model's continuation of a prompt."""
+
+import argparse
+import math
+import os
+import sys
+from contextlib import suppress
+from itertools import islice
+
+from longcarry.configs.errors import UserError
+from longcarry.launch.arguments import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run, a checkpoint, an export, or a model that convert takes")
+    parser.add_argument(
+        "--prompt", metavar="TEXT", required=True, help="a document's beginning; - reads standard input"
+    )
+    parser.add_argument("--tokens", metavar="N", type=positive, default=256, help="the most to add (%(default)s)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, takes the likeliest token")
+    parser.add_argument("--top-k", metavar="K", type=positive, help="sample among the K likeliest tokens")
+    parser.add_argument("--top-p", metavar="P", type=float, default=1.0, help="or among those that make up this share")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling (%(default)s)")
+    parser.add_argument("--tokenizer", metavar="NAME", help="where the model's tokenizer is, if it has no copy")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the weights (%(default)s)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="a GPU if there is one")
+
+
+def run(options: argparse.Namespace) -> None:
+    if not (0 <= options.temperature < math.inf and 0 < options.top_p <= 1):
+        raise UserError("--temperature must be 0 or more, and --top-p above 0 and at most 1")
+    if options.temperature == 0 and (options.top_k or options.top_p < 1):
+        raise UserError("--top-k and --top-p narrow sampling; give a --temperature too")
+    text = _prompt(options.prompt)
+
+    import torch
+    from tokenizers.decoders import DecodeStream
+
+    from longcarry.launch.saved import find_model, load_recorded, vocabulary_of
+    from longcarry.launch.trainer.settings import DTYPES
+    from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
+    from longcarry.model.state import State
+    from longcarry.model.weights import assemble
+
+    if options.device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda: torch finds no GPU")
+    device, dtype = options.device or ("cuda" if torch.cuda.is_available() else "cpu"), DTYPES[options.precision]
+    model, weight_of, record, _ = find_model(options.model)
+    encoder = load_recorded(model, record, options.tokenizer)
+    vocabulary = vocabulary_of(encoder)
+    tokenizer, stops = vocabulary.tokenizer(), vocabulary.stop_ids()
+    if not (prompt := encoder.encode([text])[0].tolist()):
+        raise UserError("the prompt has no tokens")
+    decoder = lay_out_for_decoding(assemble(model, lambda *which: weight_of(*which).to(device, dtype)))
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed, vocabulary.vocab_size)
+    pieces = DecodeStream(prompt)  # it holds back a part of a character
+    with torch.inference_mode(), suppress(BrokenPipeError):
+        os.write(1, b"" if options.prompt == "-" else text.encode())
+        tokens = stream(
+            decoder, torch.tensor([prompt], device=device), State.for_decoding(model, 1, dtype, device), sampling
+        )
+        for token in map(int, islice(tokens, options.tokens)):
+            if token in stops:
+                break
+            os.write(1, (pieces.step(tokenizer, token) or "").encode())
+        os.write(1, b"\n")
+
+
+def _prompt(argument: str) -> str:
+    try:
+        text = (sys.stdin.buffer.read() if argument == "-" else os.fsencode(argument)).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UserError(f"the prompt is not UTF-8: {error}") from None
+    if not text:
+        raise UserError("the prompt is empty; a document's first token has to be given")
+    return text

@@ -1,0 +1,118 @@
+"""The export format, version 1: a Hugging Face folder. docs/export.md describes it."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from safetensors.torch import save
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.pretrained import EXPORT_VERSION, SIZES
+from longcarry.configs.schema import ModelConfig
+from longcarry.model.hub.card import model_card
+from longcarry.model.hub.stored import HEAD, INDEX
+from longcarry.model.hub.vocabulary import Vocabulary
+from longcarry.model.weights import WeightOf, shapes_of
+
+CODE = Path(__file__).with_name("modeling_longcarry.py")
+SHARD_BYTES = 2 * 10**9
+QWEN2_CONTEXT = 32_768
+
+Files = Iterator[tuple[str, bytes]]
+
+
+def is_stock(model: ModelConfig) -> bool:
+    """Whether transformers' own Qwen2 computes it."""
+    return not (model.has_memory or model.has_depth_path or model.softcap or model.sinks)
+
+
+def write_export(
+    out: Path, model: ModelConfig, weight_of: WeightOf, vocabulary: Vocabulary | None, history: str,
+    dtype: torch.dtype = torch.float32, shard_bytes: int = SHARD_BYTES,
+) -> None:  # fmt: skip
+    """One shard of weights is in memory at a time. A failure leaves `out` empty. `history` is for the card."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
+        names = []
+        for files in (_weights(model, weight_of, dtype, shard_bytes), _the_rest(model, vocabulary, history, dtype)):
+            for name, content in files:
+                Path(scratch, name).write_bytes(content)
+                names.append(name)
+        for name in names:
+            Path(scratch, name).rename(out / name)
+
+
+def _weights(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_bytes: int) -> Files:
+    stock, own = is_stock(model), shapes_of(model)
+    # Qwen2 always has the biases that Llama's shape lacks.
+    shapes = shapes_of(model.model_copy(update={"attention_bias": True})) if stock else own
+    names = {name if stock and name == HEAD else f"model.{name}": name for name in shapes}
+
+    def tensor(name: str) -> torch.Tensor:
+        return (weight_of(name, shapes[name]) if name in own else torch.zeros(shapes[name])).to(dtype).contiguous()
+
+    split = split_state_dict_into_shards_factory(
+        {key: shapes[name] for key, name in names.items()},
+        get_storage_size=lambda shape: shape.numel() * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, keys in split.filename_to_tensors.items():
+        yield file, save({key: tensor(names[key]) for key in keys}, {"format": "pt"})
+    if split.is_sharded:
+        yield INDEX, _json({"metadata": split.metadata, "weight_map": split.tensor_to_filename})
+
+
+def _the_rest(model: ModelConfig, vocabulary: Vocabulary | None, history: str, dtype: torch.dtype) -> Files:
+    stock, eos = is_stock(model), vocabulary.eos_id if vocabulary else model.eos_token_id
+    code = [] if stock else [CODE]
+    if vocabulary:
+        settings, its_code = vocabulary.exported(stock)
+        code += its_code
+        yield "tokenizer.json", vocabulary.spec
+        yield "tokenizer_config.json", _json(settings)
+    yield from ((path.name, path.read_bytes()) for path in code)
+    # With the EOS as padding, `generate` never guesses a mask from token ids.
+    yield (
+        "generation_config.json",
+        _json({"eos_token_id": vocabulary.stop_ids() if vocabulary else eos, "pad_token_id": eos}),
+    )
+    yield "README.md", model_card(model, stock, history).encode()
+    shared = {*SIZES, "num_key_value_heads", "rms_norm_eps", "tie_word_embeddings"}
+    config = _architecture(model) | model.model_dump(include=shared) | {
+        "rope_theta": model.rope_theta,  # for tools that read transformers 4's name
+        "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
+        "hidden_act": "silu",
+        "eos_token_id": eos,
+        "dtype": str(dtype).removeprefix("torch."),
+        "longcarry": {"version": EXPORT_VERSION, "tokenizer": vocabulary and vocabulary.identity()},
+    }  # fmt: skip
+    yield "config.json", _json(config)  # last, since it is what makes the folder a model
+
+
+def _architecture(model: ModelConfig) -> dict[str, Any]:
+    if is_stock(model):
+        return {
+            "model_type": "qwen2",
+            "architectures": ["Qwen2ForCausalLM"],
+            "use_sliding_window": True,
+            "sliding_window": model.window,
+            "max_window_layers": 0,  # the layers from this one on slide
+            "max_position_embeddings": max(QWEN2_CONTEXT, model.window),
+        }
+    classes = {"AutoConfig": "LongcarryConfig", "AutoModelForCausalLM": "LongcarryForCausalLM"}
+    return {
+        "model_type": "longcarry",
+        "architectures": [classes["AutoModelForCausalLM"]],
+        "auto_map": {auto: f"{CODE.stem}.{name}" for auto, name in classes.items()},
+    } | model.model_dump(mode="json", include={"attention_bias", "window", "sinks", "dsrn", "moda"})
+
+
+def _json(fields: dict[str, Any]) -> bytes:
+    return f"{json.dumps(fields, indent=2)}\n".encode()
