@@ -19,16 +19,39 @@ def _wide(x: Tensor) -> Tensor:
     return x.transpose(1, 2).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _tiles(first: Tensor, carried: int, dtype: torch.dtype) -> Iterator[tuple[Index, Index, Tensor]]:
-    """Each tile's queries, its keys, and the bias that hides a key from a query."""
-    length = first.shape[1]
+def _tiles(
+    first: Tensor, carried: int, dtype: torch.dtype, fused: bool
+) -> Iterator[tuple[Index, Index, Tensor | None]]:
+    """Each tile's queries, its keys, and the bias that hides a key from a query: None where it is merely causal."""
+    count, length = first.shape
+    together = count if carried <= TILE // 2 else 1  # a short window leaves a row little to skip
     index = torch.arange(carried + length, device=first.device)
-    for row, lows in enumerate(first[:, ::TILE].tolist()):
-        for begin, low in zip(range(0, length, TILE), lows, strict=True):
-            queries, keys = slice(begin, begin + TILE), slice(low, carried + begin + TILE)
-            hidden = (index[keys] < first[row, queries, None]) | (index[keys] > index[carried:][queries, None])
-            bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            yield (slice(row, row + 1), slice(None), queries), (slice(row, row + 1), slice(None), keys), bias
+    for row in range(0, count, together):
+        rows, done = slice(row, row + together), 0
+        lows = first[rows].amin(0)
+        for begin, end in [*(_openings(lows, carried) if fused and together == 1 else []), (length, length)]:
+            for top, low in zip(range(done, begin, TILE), lows[done:begin:TILE].tolist(), strict=True):
+                queries = slice(top, min(top + TILE, begin))
+                keys = slice(low, carried + queries.stop)
+                hidden = (index[keys] < first[rows, None, queries, None]) | (
+                    index[keys] > index[carried:][queries, None]
+                )
+                bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+                yield (rows, slice(None), queries), (rows, slice(None), keys), bias
+            if (done := end) > begin:
+                yield (
+                    (rows, slice(None), slice(begin, end)),
+                    (rows, slice(None), slice(carried + begin, carried + end)),
+                    None,
+                )
+
+
+def _openings(first: Tensor, carried: int) -> list[tuple[int, int]]:
+    """From each start until the window slides or the document ends, where that is worth a call of its own."""
+    keys, sizes = first.unique_consecutive(return_counts=True)
+    ends = sizes.cumsum(0)
+    wanted = (keys == carried + ends - sizes) & (sizes >= TILE // 4)
+    return list(zip((ends - sizes)[wanted].tolist(), ends[wanted].tolist(), strict=True))
 
 
 def _grouped(x: Tensor, k: Tensor) -> Tensor:
@@ -39,11 +62,13 @@ def _scores(q: Tensor, k: Tensor, softcap: float | None) -> Tensor:
     return cap(torch.einsum("bgrtd,bgsd->bgrts", _grouped(q * q.shape[-1] ** -0.5, k), k), softcap)
 
 
-def _attend_tile(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    if q.is_cpu and softcap is None:
+def _attend_tile(
+    q: Tensor, k: Tensor, v: Tensor, bias: Any, softcap: float | None, fused: bool
+) -> tuple[Tensor, Tensor]:
+    if fused:
         # The kernel behind scaled_dot_product_attention, which itself keeps the log-sum-exp back.
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias)
-    scores = _scores(q, k, softcap) + bias
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, bias is None, attn_mask=bias)
+    scores = _scores(q, k, softcap) + bias[:, None]
     weights = scores.softmax(-1)
     lse = scores.amax(-1) - weights.amax(-1).log()
     return torch.einsum("bgrts,bgsd->bgrtd", weights, v).flatten(1, 2), lse.flatten(1, 2)
@@ -51,13 +76,13 @@ def _attend_tile(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, softcap: float |
 
 def _tile_gradients(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None,
-    bias: Tensor, softcap: float | None,
+    bias: Any, softcap: float | None, fused: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    if q.is_cpu and softcap is None and d_lse is None:
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return fused(d_out, q, k, v, out, lse, 0.0, False, attn_mask=bias)
+    if fused:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return kernel(d_out, q, k, v, out, lse, 0.0, bias is None, attn_mask=bias)
     scores = _scores(q, k, softcap)
-    weights = (scores + bias).softmax(-1)
+    weights = (scores + bias[:, None]).softmax(-1)
     shift = (d_out * out).sum(-1) - (0 if d_lse is None else d_lse)
     d_scores = torch.einsum("bgrtd,bgsd->bgrts", _grouped(d_out, k), v).sub_(_grouped(shift, k)[..., None])
     d_scores.mul_(weights).mul_(q.shape[-1] ** -0.5)
@@ -78,8 +103,9 @@ def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
     out, lse = _forward_outputs(q)
     q, k, v = _wide(q), _wide(k).contiguous(), _wide(v).contiguous()
-    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype):
-        tile = _attend_tile(q[queries], k[keys], v[keys], bias, softcap)
+    fused = q.is_cpu and softcap is None
+    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype, fused):
+        tile = _attend_tile(q[queries], k[keys], v[keys], bias, softcap, fused)
         out.transpose(1, 2)[queries], lse.transpose(1, 2)[queries] = tile
     return out, lse
 
@@ -93,10 +119,11 @@ def attend_backward(saved: list[Tensor], first: Tensor, d_lse: Tensor | None, so
     q, k, v, out, lse, d_out = map(_wide, saved)
     k, v = k.contiguous(), v.contiguous()
     d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype):
+    fused = q.is_cpu and softcap is None and d_lse is None
+    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype, fused):
         tile_d_lse = None if d_lse is None else _wide(d_lse)[queries]
         d_q[queries], tile_d_k, tile_d_v = _tile_gradients(
-            q[queries], k[keys], v[keys], out[queries], lse[queries], d_out[queries], tile_d_lse, bias, softcap
+            q[queries], k[keys], v[keys], out[queries], lse[queries], d_out[queries], tile_d_lse, bias, softcap, fused
         )
         d_k[keys].add_(tile_d_k)
         d_v[keys].add_(tile_d_v)

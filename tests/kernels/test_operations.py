@@ -75,6 +75,24 @@ def test_window_attention_matches_its_oracle(backend, dtype, length, window, sof
 
 
 @each_backend
+def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(backend):
+    (case,) = cases("window_attention", torch.float32, 400, shape(window=150, moda=None))
+    rows = [[30, 63, 64, 1, 150, 492], [300, 151, 2, 347]]
+    position = torch.stack([torch.cat(list(map(torch.arange, lengths))) for lengths in rows])
+    position[1, :300] += 40  # a document that began before the chunk
+    q, k, v = (x[:2] for x in case.arguments[:3])
+    first = (150 + torch.arange(800) - position.clamp(max=149)).to(DEVICE)
+
+    def results(kernels, dtype):
+        inputs = [x.detach().to(dtype).requires_grad_() for x in (q, k, v)]
+        out, _ = kernels.window_attention.attend(*inputs, kernels.window_attention.mask(first, 150), None)
+        return out, *torch.autograd.grad(out, inputs, q.to(dtype))  # the log-sum-exp has no gradient without sinks
+
+    errors = map(relative_error, results(BACKENDS[backend], torch.float32), results(ORACLE, torch.float64))
+    assert max(errors) < TOLERANCE[torch.float32]
+
+
+@each_backend
 @pytest.mark.parametrize("operation", RECURRENT)
 def test_a_start_clears_a_state_that_is_not_finite(backend, operation):
     case = cases(operation, torch.float32, 70)[-1]
