@@ -133,6 +133,8 @@ class EvalConfig(Section):
     tokens: PositiveInt | None = 4_194_304
     recall: tuple[PositiveInt, ...] = ()
     pictures: bool = True
+    prompts: tuple[Name, ...] = ()
+    sample_tokens: PositiveInt = 64
 
 
 class CheckpointConfig(Section):

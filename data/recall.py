@@ -7,7 +7,7 @@ import numpy as np
 from longcarry.data.tokenizer import Tokenizer
 
 KEYS = "ABCDEFGHIJKLMNOP"
-STATEMENT = "The key is {}"
+STATEMENT = "The key is {0} {0} {0} {0}"
 FILLER = ". Rain fell on the hills all day"
 QUESTION = ". The key is {}"
 

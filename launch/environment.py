@@ -1,9 +1,11 @@
 """Make the variables of python, deepspeed, torchrun and srun look alike. Runs before torch is imported."""
 
+import logging
 import os
 import re
 import subprocess
 import tempfile
+import warnings
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
@@ -27,6 +29,11 @@ def prepare_environment() -> tuple[int, int]:
     if (sharing := int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)) > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sharing)))
     return int(env["RANK"]), int(env["WORLD_SIZE"])
+
+
+def quieten_deepspeed() -> None:
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it talks on import
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # of DeepSpeed's own calls
 
 
 def _adopt_srun() -> None:

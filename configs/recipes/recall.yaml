@@ -9,8 +9,8 @@ model:
   num_key_value_heads: 2
   window: 8
   dsrn: {stride: 1, state_dim: 64, half_life: [1, 4096]}
-data: {train: shards/recall, lanes: 32, chunk: 8, chunks_per_step: 24}
-train: {steps: 300, micro_batch: 32, carry: exact, precision: fp32}
-optimizer: {lr: 1e-2, warmup_steps: 10}
-eval: {every: 25, recall: [64, 256]}
+data: {train: shards/recall, lanes: 16, chunk: 8, chunks_per_step: 24}
+train: {steps: 500, micro_batch: 16, carry: exact, precision: fp32}
+optimizer: {name: muon, lr: 5e-3, warmup_steps: 10, schedule: wsd, weight_decay: 0}
+eval: {every: 50, recall: [64, 256]}
 checkpoint: {every: 100}

@@ -1,14 +1,12 @@
 """Train a model, or resume the run in run_dir."""
 
 import argparse
-import logging
 import sys
-import warnings
 
 from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
 from longcarry.launch.arguments import add_config
-from longcarry.launch.environment import prepare_environment
+from longcarry.launch.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.watch import Watch
 
 
@@ -24,8 +22,7 @@ def run(options: argparse.Namespace) -> None:
     deal(config.data.lanes, config.train.micro_batch, rank, ranks)  # refuse now, before the slow imports
 
     if not config.log.deepspeed:
-        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it talks on import
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # of DeepSpeed's own calls
+        quieten_deepspeed()
 
     from longcarry.launch.trainer.loop import train
     from longcarry.launch.trainer.ranks import join

@@ -63,7 +63,12 @@ class Engine:
         tokens, starts, targets = map(self.ranks.upload, batch)
         if self.config.train.carry == "none":
             starts = F.pad(starts[:, 1:], (1, 0), value=True)
-        return self._deepspeed(tokens, starts, state, targets, **options)
+        return self.call(tokens, starts, state, targets, **options)
+
+    def call(self, *inputs: Any, **options: bool) -> Output:
+        """As `Decoder.forward`. Under ZeRO-3, all ranks must call it together."""
+        self.ranks.watch.beat()
+        return self._deepspeed(*inputs, **options)
 
     @torch.no_grad()
     def advance(self, batch: MicroBatch, state: State) -> State:

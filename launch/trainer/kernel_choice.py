@@ -2,8 +2,10 @@
 
 import os
 
+import torch
+
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import Config
+from longcarry.configs.schema import Config, ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels, triton_kernels
 from longcarry.kernels.checks import faults
 from longcarry.launch.trainer.ranks import Ranks
@@ -20,15 +22,15 @@ def choose_execution(config: Config, ranks: Ranks) -> Execution:
                 "train.kernels=triton needs a GPU, or TRITON_INTERPRET=1 and train.precision=fp32; "
                 "train.kernels=portable runs anywhere"
             )
-        kernels = verified(triton_kernels(ranks.device.type), config, ranks)
+        kernels = verified(triton_kernels(ranks.device.type), config.model, DTYPES[train.precision], ranks)
     else:
         ranks.say("kernels: portable")
     return Execution(kernels, on_gpu if train.compile is None else train.compile, train.activation_checkpointing)
 
 
-def verified(kernels: Kernels, config: Config, ranks: Ranks) -> Kernels:
+def verified(kernels: Kernels, model: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> Kernels:
     """Every rank checks its own device. A kernel that is wrong on any of them is used on none."""
-    mine = faults(kernels, config.model, DTYPES[config.train.precision], ranks.device)
+    mine = faults(kernels, model, dtype, ranks.device)
     found = {
         name: f"on rank {rank} it {why}" for rank, its in enumerate(ranks.gather(mine)) for name, why in its.items()
     }

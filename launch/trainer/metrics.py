@@ -48,6 +48,9 @@ class Metrics:
     def picture(self, step: int, tag: str, figure: Any) -> None:
         self._board.add_figure(tag, figure, step, close=False)
 
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._board.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), step)  # so it is no Markdown
+
     def tell(self, lines: Sequence[str]) -> None:
         with tqdm.external_write_mode():
             for line in lines:

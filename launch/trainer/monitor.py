@@ -12,6 +12,7 @@ from longcarry.launch.trainer import hardware
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.metrics import Metrics
 from longcarry.launch.trainer.progress import Progress
+from longcarry.launch.trainer.samples import continuation
 from longcarry.launch.trainer.vitals import vitals
 
 
@@ -32,6 +33,7 @@ class Monitor(NamedTuple):
         )
         if last or step % engine.config.eval.every == 0:
             values |= self._evaluate(engine, step)
+            self._sample(engine, step)
         if self.metrics:
             self.metrics.log(step, values)
             if last and engine.frozen:
@@ -53,6 +55,12 @@ class Monitor(NamedTuple):
         if self.metrics and wanted.pictures:
             self.metrics.picture(step, "held_out", report.picture())
         return report.metrics()
+
+    def _sample(self, engine: Engine, step: int) -> None:
+        for number, prompt in enumerate(engine.config.eval.prompts):
+            text = continuation(engine, self.tokenizer, prompt)
+            if self.metrics:
+                self.metrics.text(step, f"samples/{number}", text)
 
     def _by_source(self, engine: Engine, progress: Progress) -> dict[str, float]:
         parts, cursors = self.mixture.parts, progress.cursors.values()

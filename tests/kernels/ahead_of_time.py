@@ -41,7 +41,7 @@ def launches(architecture):
 
     on_hopper = mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", return_value=architecture >= 90)
     with mock.patch.object(JITFunction, "run", note), on_hopper:
-        for recipe in recipe_names():
+        for recipe in (name for name in recipe_names() if "staged" not in name):  # those take their shape from the hub
             model = load_config(recipe, ["data.train=unused"]).model
             for dtype in (torch.bfloat16, torch.float32):
                 for case in checks.cases(model, dtype, torch.device("cpu"), length=2):

@@ -110,6 +110,11 @@ def _command(arguments):
     main(arguments)
 
 
+def command(ranks, *arguments):
+    """`longcarry` with these arguments, to its end."""
+    return launch(ranks, _command, list(map(str, arguments)))
+
+
 def start_training(config, run_dir, *overrides, ranks=1, **environment):
     return Running(ranks, _command, ["train", str(config), f"run_dir={run_dir}", *overrides], **environment)
 

@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from longcarry.configs.load import load_config
@@ -87,7 +88,7 @@ def _verify_kernels_that_are_wrong_on_rank_1(ranks, config):
     def scan(*arguments):
         return PORTABLE.gated_scan(*arguments)
 
-    kernels = verified(PORTABLE._replace(depth_attention=depth, gated_scan=scan), config, ranks)
+    kernels = verified(PORTABLE._replace(depth_attention=depth, gated_scan=scan), config.model, torch.float32, ranks)
     return kernels == PORTABLE._replace(gated_scan=scan)
 
 
@@ -98,10 +99,11 @@ def test_a_kernel_that_is_wrong_on_one_rank_is_used_on_none(config_file):
 def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, config_file):
     lines, board = metrics(finished[0]), EventAccumulator(str(finished[0] / "tensorboard")).Reload()
     names = ["loss", "grad_norm", "lr", "tokens", "skipped", "attended_keys", "val_loss", "val_tokens"]
+    names += ["val_perplexity", "val_bits_per_byte", "val_memory_gain"]
     tags = {name: f"train/{name}" for name in names}
     tags |= {name: f"speed/{name}" for name in ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")}
     tags |= {f"data/{name}/main": f"data_{name}/main" for name in ("tokens", "epochs")}
-    for name in ("h_norm", "c_norm", "gate", "half_life", "surprise"):
+    for name in ("h_norm", "c_norm", "gate", "half_life", "surprise", "read_out"):
         tags |= {f"dsrn/{name}/{layer}": f"dsrn_{name}/layer_0{layer}" for layer in (0, 1)}
     for name, layer in (("linear_blend", 0), ("linear_blend", 1), ("depth_blend", 1)):
         tags[f"moda/{name}/{layer}"] = f"moda_{name}/layer_0{layer}"
@@ -143,6 +145,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_from_its_own_config(fi
         ("data.lanes=4", "data.lanes was 5 and is now 4"),
         ("checkpoint.branch_from={other}", "give the branch a run_dir of its own"),
         ("seed=1", "seed was 0 and is now 1"),
+        ("optimizer.name=muon", "optimizer.name was adamw and is now muon"),
         ("data.train={other}", "holds other tokens"),
         ("data.train={other}/nowhere", "data.train: {other}/nowhere is not a folder of shards"),
         ("model.vocab_size=256", "use 257 or more"),

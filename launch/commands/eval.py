@@ -1,0 +1,36 @@
+"""Measure a model on held-out documents of any length, and probe its recall."""
+
+import argparse
+from pathlib import Path
+
+from longcarry.data.layout import deal
+from longcarry.launch.arguments import positive
+from longcarry.launch.environment import prepare_environment, quieten_deepspeed
+from longcarry.launch.watch import Watch
+
+HANG_MINUTES = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a run, a checkpoint, an export, or a trained model's folder or hub name")
+    add("--data", metavar="DATA", required=True, help="shards, made with the model's tokenizer")
+    add("--out", metavar="DIR", type=Path, help="for eval.json and eval.png (a new folder under evals/)")
+    add("--tokens", metavar="N", type=positive, help="stop after about this many (all)")
+    add("--recall", metavar="N", type=positive, nargs="*", help="distances to probe (1/2, 2 and 8 windows, to 16,384)")
+    add("--lanes", metavar="N", type=positive, default=64, help="at least one a rank (%(default)s)")
+    add("--chunk", metavar="N", type=positive, default=1024, help="tokens of a lane in one pass (%(default)s)")
+    add("--micro-batch", metavar="N", type=positive, default=8, help="lanes in one pass (%(default)s)")
+    add("--precision", choices=("bf16", "fp32"), help="(bf16 on a GPU, fp32 on a CPU)")
+
+
+def run(options: argparse.Namespace) -> None:
+    rank, ranks = prepare_environment()
+    watch, layout = Watch(rank, HANG_MINUTES), deal(options.lanes, options.micro_batch, rank, ranks)
+    quieten_deepspeed()
+
+    from longcarry.launch.evaluation.standalone import evaluate_saved
+    from longcarry.launch.trainer.ranks import join
+
+    with join(watch) as joined:
+        evaluate_saved(options, layout, joined)

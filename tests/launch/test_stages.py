@@ -1,0 +1,57 @@
+"""A first stage with the backbone frozen, and Muon. test_layouts.py holds both to one plain process."""
+
+import shutil
+
+import pytest
+import torch
+
+from longcarry.configs.load import load_config
+from longcarry.kernels.checks import relative_error
+from longcarry.launch.trainer.schedule import learning_rates
+from longcarry.launch.trainer.vitals import vitals
+from longcarry.model.weights import initial_weight, part_of
+from tests.launch.plain import saved_tensors
+from tests.launch.ranks import column, metrics, train, try_to_train
+
+
+@pytest.mark.parametrize(("zero", "optimizer"), [(1, "muon"), (3, "adamw")])
+def test_in_bf16_the_backbone_keeps_every_bit_and_a_restart_on_either_side_is_exact(
+    config_file, tmp_path, zero, optimizer
+):
+    options = ["train.precision=bf16", "train.frozen_steps=3", "checkpoint.every=2", "checkpoint.keep=9"]
+    options += [f"train.zero={zero}", f"optimizer.name={optimizer}", "data.validation=null"]
+    job, model = try_to_train(config_file, tmp_path / "run", *options, ranks=2), load_config(str(config_file)).model
+    assert job.output.count("of the stream: alive\n") == 2, job.output
+    for step in (3, 4):
+        weights = {name: x for (name, slot), x in saved_tensors(tmp_path / "run", step).items() if slot == "weight"}
+        still = {name for name, x in weights.items() if torch.equal(x, initial_weight(model, 0, name, x.shape))}
+        assert still == {name for name in weights if part_of(name) == "backbone" and step == 3}
+    for step in (2, 4) if zero == 1 else (2,):
+        copy = shutil.copytree(tmp_path / "run", tmp_path / f"from-{step}")
+        for later in (path for path in copy.glob("checkpoints/*") if path.name > f"step-{step:08d}"):
+            shutil.rmtree(later)
+        again = train(config_file, copy, *options, ranks=2)
+        assert column(again, "loss", "grad_norm") == column(metrics(tmp_path / "run"), "loss", "grad_norm")
+
+
+def test_each_group_has_its_own_rate_and_warm_up():
+    options = ["optimizer={lr: 8, warmup_steps: 2, backbone_lr: 4, backbone_warmup_steps: 4, final_lr_share: 1}"]
+    config = load_config("tiny", [*options, "train.frozen_steps=3"])
+    rates = [learning_rates(config, step) for step in range(1, 9)]
+    assert column(rates, "memory") == [4, *[8] * 7] and column(rates, "backbone") == [0, 0, 0, 1, 2, 3, 4, 4]
+
+
+def test_a_memory_that_is_not_alive_is_named():
+    values = {"h_norm": 1, "c_norm": 2, "half_life": 0.5, "read_out": 0}
+    (line,) = vitals({f"dsrn/{name}/7": value for name, value in values.items()})
+    assert line.startswith("memory after layer 7") and line.endswith("NOT ALIVE: it forgets at once, it is not read")
+
+
+@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
+def test_muons_direction_is_torchs(shape):
+    from longcarry.launch.trainer.optimizer import orthogonalised
+
+    weight = torch.zeros(shape, requires_grad=True)
+    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    torch.optim.Muon([weight], lr=1, adjust_lr_fn="match_rms_adamw").step()
+    assert relative_error(orthogonalised(weight.grad), -weight) < 3e-2  # torch's is in bf16
