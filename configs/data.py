@@ -1,5 +1,6 @@
 """The `data` section of a configuration."""
 
+import re
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -12,18 +13,55 @@ BUILT_IN_CORPUS = "python-stdlib"
 ONLY_SOURCE = "main"  # the name of a source that was given as a bare path
 
 
+def is_url(path: str) -> bool:
+    return "://" in path and re.match(r"[a-z][a-z0-9+]*://", path) is not None
+
+
+def without_credentials(path: str) -> str:
+    """Addresses go into logs and the run's config.yaml, so one that could hold a secret is refused."""
+    if is_url(path) and re.match(r"(?!hf:)\w+://[^/]*@|.*\?", path):
+        raise ValueError("a URL takes no password or ?query; put credentials in ~/.netrc, AWS_* variables or HF_TOKEN")
+    return path
+
+
+def _absolute(path: str) -> str:
+    return path if is_url(path) or path == BUILT_IN_CORPUS else str(Path(path).expanduser().resolve())
+
+
 class Source(Section):
-    path: Name
+    path: Name | Annotated[tuple[Name, ...], Field(min_length=1)]
     weight: PositiveFloat = 1.0
+    # The rest is for other tools' shards.
+    tokenizer: Name | None = None
+    eos: Name | None = None
+    field: Name = "text"
+    member: Name | None = None
+    windows: bool | None = None
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return (self.path,) if isinstance(self.path, str) else self.path
 
     def absolute(self) -> Self:
-        if self.path == BUILT_IN_CORPUS:
-            return self
-        return self.model_copy(update={"path": str(Path(self.path).expanduser().resolve())})
+        path = _absolute(self.path) if isinstance(self.path, str) else tuple(map(_absolute, self.path))
+        return self.model_copy(update={"path": path, "tokenizer": _absolute_tokenizer(self.tokenizer)})
+
+    @model_validator(mode="after")
+    def _no_secrets(self) -> Self:
+        for path in self.paths:
+            without_credentials(path)
+        return self
+
+
+def _absolute_tokenizer(name: str | None) -> str | None:
+    return _absolute(name) if name and name != "bytes" and Path(name).is_dir() else name  # or else it is a hub name
 
 
 def _named(value: Any) -> Any:
-    sources = value if isinstance(value, dict) else {ONLY_SOURCE: value}
+    is_one = not isinstance(value, dict) or isinstance(value.get("path"), str | list)
+    sources = {ONLY_SOURCE: value} if is_one else value
+    if sources and all(name in Source.model_fields and isinstance(sources[name], str) for name in sources):
+        raise ValueError(f"`{min(sources)}` is a key of a source; give `path` beside it")
     return {name: source if isinstance(source, dict | Source) else {"path": source} for name, source in sources.items()}
 
 
@@ -56,7 +94,7 @@ class DataConfig(Section):
         """The same data from any working folder."""
         given = {"train": self.train, "validation": self.validation}
         moved = {key: {name: one.absolute() for name, one in many.items()} for key, many in given.items() if many}
-        return self.model_copy(update=moved)
+        return self.model_copy(update=moved | {"tokenizer": _absolute_tokenizer(self.tokenizer)})
 
     @model_validator(mode="after")
     def _ramp_rises(self) -> Self:

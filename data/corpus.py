@@ -1,17 +1,69 @@
-"""A folder of shards, read one span at a time."""
+"""A folder of shards, local or remote, read one span at a time."""
 
+import mmap
 import zlib
 from bisect import bisect_right
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.data.manifest import CRC, END, OFFSET, TOKEN, Manifest, Shard
+from longcarry.data.remote import CONNECTIONS
+from longcarry.data.storage import BLOCK, File, cache_folder, digest, read_range, read_whole, write_whole
+from longcarry.data.tokenizer import BYTES, Tokenizer, from_files
 
 MAX_SPAN_TOKENS = 32_768
 MIN_SPANS_A_LANE = 8
+MAX_GAP = 2**16  # bytes of other members that are read through, to save a request
+INDEX_HEADER = 128  # bytes
+
+
+class Span(NamedTuple):
+    shard: Shard
+    first: int  # the shard's documents before it
+    columns: np.ndarray  # of the index
+    tokens: np.ndarray  # by document, with its EOS
+
+
+class LongDocument:
+    """Token ids that stay in their shard, of which one block is held. All are checked before any is handed out."""
+
+    def __init__(self, path: str, offset: int, size: int) -> None:
+        self._path, self._offset, self._size = path, offset, size
+        self._held: tuple[int, np.ndarray] = (-1, np.empty(0, TOKEN))
+        self._running = [0]  # the CRC before each block
+        for block in range(-(-size // BLOCK)):
+            self._running.append(zlib.crc32(self._bytes(block), self._running[-1]))
+        self.crc32 = self._running[-1]
+
+    def __len__(self) -> int:
+        return self._size // TOKEN.itemsize
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        (start, stop, _), width = part.indices(len(self)), BLOCK // TOKEN.itemsize
+        ids = np.empty(max(0, stop - start), TOKEN)
+        for block in range(start // width, -(-stop // width)):
+            low, high = max(start, block * width), min(stop, (block + 1) * width)
+            ids[low - start : high - start] = self._block(block)[low - block * width : high - block * width]
+        return ids
+
+    def _bytes(self, block: int) -> bytes:
+        return read_range(self._path, self._offset + block * BLOCK, self._offset + min(self._size, (block + 1) * BLOCK))
+
+    def _block(self, block: int) -> np.ndarray:
+        if self._held[0] != block:
+            if zlib.crc32(data := self._bytes(block), self._running[block]) != self._running[block + 1]:
+                raise UserError(f"{self._path} is damaged: it changed while it was being read")
+            self._held = block, np.frombuffer(data, TOKEN)
+        return self._held[1]
+
+
+Document = np.ndarray | LongDocument
 
 
 class Corpus:
@@ -20,8 +72,13 @@ class Corpus:
     So spans need no table, and all are the same size on average. One that lies inside a long document is empty.
     """
 
-    def __init__(self, folder: Path, lanes: int) -> None:
-        self.folder, self.manifest = folder, Manifest.read(folder)
+    index_rows = 3
+    windows = False  # whether `read` gives windows, which hold their own EOS ids, in place of documents
+    tokenises = False  # whether it holds text, so that its counts of tokens are estimates
+
+    def __init__(self, folder: Path | str, lanes: int, manifest: Manifest | None = None) -> None:
+        self.folder, self.manifest = folder, manifest or Manifest.read(folder)
+        self.is_remote, self._cache = is_url(self.path_of(self.manifest.shards[0])), cache_folder()
         # Smaller spans let a small corpus feed every lane, but below one document they would only be empty.
         fair = min(MAX_SPAN_TOKENS, self.manifest.tokens // (MIN_SPANS_A_LANE * lanes))
         self.span_tokens = max(fair, self.manifest.tokens // self.manifest.documents)
@@ -29,47 +86,114 @@ class Corpus:
         self._first_span = list(accumulate(counts, initial=0))
         self.spans = self._first_span[-1]
 
-    def check_sizes(self) -> None:
-        """Find a missing or truncated file now, and not on the day that a lane reaches it."""
-        for shard in self.manifest.shards:
-            self._index(shard)
-            path = self.folder / shard.file
-            if (size := path.stat().st_size) != shard.bytes:
-                raise UserError(f"{path} is damaged: it has {size} bytes, and the manifest says {shard.bytes}")
+    def path_of(self, shard: Shard) -> str:
+        return f"{self.folder}/{shard.file}"
+
+    def name_of(self, shard: Shard) -> str:
+        return shard.file
+
+    def index_path_of(self, shard: Shard) -> str:
+        if self.is_remote:
+            return f"{self._cache}/{digest(self.folder, shard.model_dump())}.index.npy"
+        return f"{self.folder}/{shard.index}"
+
+    def prepare(self) -> None:
+        """Fetch remote indexes, and find a missing or cut file now, not on the day that a lane reaches it."""
+        with ThreadPoolExecutor(CONNECTIONS) as threads:
+            list((threads.map if self.is_remote else map)(self._prepare, self.manifest.shards))
+
+    def _prepare(self, shard: Shard) -> None:
+        if self.is_remote and not (copy := Path(self.index_path_of(shard))).exists():
+            content = read_whole(url := f"{self.folder}/{shard.index}")
+            if zlib.crc32(content[INDEX_HEADER:]) != shard.index_crc32:
+                raise UserError(f"{url} is damaged: it fails its CRC")
+            write_whole(copy, content)
+        self.index(shard)
+        if (size := File.at(self.path_of(shard)).size) != shard.bytes:
+            raise UserError(
+                f"{self.path_of(shard)} is damaged: it has {size} bytes, and the manifest says {shard.bytes}"
+            )
 
     def tokenizer_files(self) -> dict[str, bytes]:
         """tokenizer.json and any tokenizer_config.json. `bytes` has neither."""
         files: dict[str, bytes] = {}
         for file, checksum in self.manifest.tokenizer_crc32.items():
-            files[file] = (self.folder / file).read_bytes()
+            files[file] = read_whole(f"{self.folder}/{file}")
             if zlib.crc32(files[file]) != checksum:
-                raise UserError(f"{self.folder / file} is damaged: it is not the file that the shards were made with")
+                raise UserError(f"{self.folder}/{file} is damaged: it is not the file that the shards were made with")
         return files
 
+    def load_tokenizer(self) -> Tokenizer:
+        record, files = self.manifest.tokenizer, self.tokenizer_files()
+        return from_files(record.name, files, record.eos_id) if files else BYTES._replace(**record.model_dump())
+
     def read(self, span: int) -> list[np.ndarray]:
-        """The span's documents, without their EOS, from one ranged read."""
+        """The span's documents, without their EOS."""
+        return [document[:] for document in self.documents(span)]
+
+    def documents(self, span: int) -> list[Document]:
+        """As `read`, but a long one stays in its shard."""
+        return [
+            stored if isinstance(stored, LongDocument) else np.frombuffer(stored, TOKEN)
+            for stored in self.checked(self.locate(span))
+        ]
+
+    def locate(self, span: int) -> Span:
         number = bisect_right(self._first_span, span) - 1
         shard, low = self.manifest.shards[number], (span - self._first_span[number]) * self.span_tokens
-        index = self._index(shard)
-        first, stop = np.searchsorted(index[END], [low, low + self.span_tokens], side="right")
+        index = self.index(shard)
+        first, stop = index[END].searchsorted([low, low + self.span_tokens], side="right").tolist()
         # Whatever damage does to the search, some span takes each document, and its checksum then tells.
         first, stop = first if low else 0, stop if span + 1 < self._first_span[number + 1] else shard.documents
-        if first >= stop:
-            return []
-        offsets, checksums = index[OFFSET, first:stop].tolist(), index[CRC, first:stop].tolist()
-        lengths = np.diff(index[END, first:stop], prepend=index[END, first - 1] if first else 0) - 1
-        sizes = (lengths * TOKEN.itemsize).tolist()
-        with (self.folder / shard.file).open("rb") as file:
-            file.seek(min(max(0, offsets[0]), shard.bytes))
-            data = memoryview(file.read(min(shard.bytes, max(0, offsets[-1] + sizes[-1] - offsets[0]))))
-        documents = [data[offset - offsets[0] :][:size] for offset, size in zip(offsets, sizes, strict=True)]
-        for column, (document, checksum) in enumerate(zip(documents, checksums, strict=True), first):
-            if zlib.crc32(document) != checksum:
-                raise UserError(f"{self.folder / shard.file} or its index is damaged: document {column} fails its CRC")
-        return [np.frombuffer(document, TOKEN) for document in documents]
+        columns = index[:, first:stop].copy()
+        before = np.concatenate([index[END, first - 1 : first] if first else [0], columns[END]])[:-1]
+        return Span(shard, first, columns, columns[END] - before)
 
-    def _index(self, shard: Shard) -> np.ndarray:
+    def checked(self, span: Span) -> list:
+        """Each document's stored bytes, which have passed their CRC."""
+        path, offsets, (sizes, checksums) = self.path_of(span.shard), span.columns[OFFSET], self._sizes_and_crcs(span)
+        ends = offsets + sizes
+        if len(ends) and (
+            min(offsets.min(), sizes.min()) < 0 or ends.max() > span.shard.bytes or (offsets[1:] < ends[:-1]).any()
+        ):
+            raise UserError(f"{self.index_path_of(span.shard)} is damaged: it points outside {path}")
+        stored = self._fetch(path, offsets.tolist(), ends.tolist())
+        for number, (data, checksum) in enumerate(zip(stored, checksums.tolist(), strict=True), span.first):
+            if (data.crc32 if isinstance(data, LongDocument) else zlib.crc32(data)) != checksum:
+                raise UserError(
+                    f"{path} or its index, {self.index_path_of(span.shard)}, is damaged: "
+                    f"document {number} fails its CRC"
+                )
+        return stored
+
+    def _sizes_and_crcs(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
+        return (span.tokens - 1) * TOKEN.itemsize, span.columns[CRC]
+
+    def _long(self, path: str, offset: int, end: int) -> LongDocument | bytes:
+        return LongDocument(path, offset, end - offset)
+
+    def _fetch(self, path: str, offsets: list[int], ends: list[int]) -> list:
+        """One ranged read, unless the documents are long or lie far apart."""
+        stored: list = []
+        while (first := len(stored)) < len(offsets):
+            base = offsets[first]
+            if (limit := bisect_right(ends, base + BLOCK, first)) == first:
+                stored.append(self._long(path, base, ends[first]))
+                continue
+            stop = next((n for n in range(first + 1, limit) if offsets[n] - ends[n - 1] > MAX_GAP), limit)
+            data = read_range(path, base, ends[stop - 1])
+            stored += [data[offsets[n] - base : ends[n] - base] for n in range(first, stop)]
+        return stored
+
+    def index(self, shard: Shard) -> np.ndarray:
+        """Mapped anew for each use, so that memory does not grow with the corpus."""
+        path = self.index_path_of(shard)
         try:
-            return np.load(self.folder / shard.index, mmap_mode="r").reshape(3, shard.documents)
-        except (ValueError, EOFError):
-            raise UserError(f"{self.folder / shard.index} is damaged") from None
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            return np.frombuffer(content, "<i8", offset=INDEX_HEADER).reshape(self.index_rows, shard.documents)
+        except ValueError:
+            raise UserError(f"{path} is damaged") from None
+        except FileNotFoundError:
+            shared = "; LONGCARRY_CACHE must be a folder that every node shares" * path.startswith(str(self._cache))
+            raise UserError(f"{path}, the index of {self.path_of(shard)}, is missing{shared}") from None

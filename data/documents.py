@@ -1,103 +1,75 @@
-"""Documents from users' files: a text file is one, and so is each line of JSON Lines and each row of Parquet."""
+"""Users' files as records: a text file is one, and so is a line of JSON Lines, a row of Parquet, a sample of a tar."""
 
-import glob
 import io
-import json
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import count
 from pathlib import Path
-
-import pyarrow
+from typing import IO
 
 from longcarry.configs.errors import UserError
+from longcarry.data.records import MAX_BYTES, TOO_LONG, Record, decode_text, no_field
+from longcarry.data.storage import BLOCK, File, opened
+from longcarry.data.tars import documents_in, first_documents
 
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-NOT_TEXT = {".tar", ".tgz", ".xz", ".zip", ".arrow", ".npy", ".pdf"}
+NOT_TEXT = {".xz", ".zip", ".arrow", ".npy", ".pdf"}
 
 
-def find_files(inputs: Sequence[str]) -> list[Path]:
-    """The files that paths, folders and globs name, each once. Folders give their visible files, sorted."""
-    files: dict[Path, Path] = {}
-    for given in inputs:
-        matches = [given] if Path(given).exists() else sorted(glob.glob(given, recursive=True))  # noqa: PTH207
-        found = [file for match in matches for file in _files_in(Path(match))]
-        if not found:
-            raise UserError(f"{given} matches no file")
-        for file in found:
-            if (kind := _kind(file)) in NOT_TEXT:
-                raise UserError(f"{file}: cannot read {kind} files; give text files, JSON Lines or Parquet")
-            files.setdefault(file.resolve(), file)
-    return list(files.values())
+def check_kind(file: File) -> None:
+    if file.kind in NOT_TEXT:
+        raise UserError(f"{file.path}: cannot read {file.kind} files; give text files, JSON Lines, Parquet or tars")
 
 
-def _files_in(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    return [file for child in sorted(path.iterdir()) if not child.name.startswith(".") for file in _files_in(child)]
-
-
-def _kind(path: Path) -> str:
-    """The suffix, or the one before that of a compression."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+def read_records(
+    file: File, field: str, member: str | None = None, on_read: Callable[[int], object] = int
+) -> Iterator[Record]:
+    """A damaged file raises here. A bad record raises only when it is decoded, so that it can be skipped."""
+    if file.kind == ".tar":
+        choice, _ = first_documents([file], member, field)
+        yield from (found.record for found in documents_in(file, choice, field, on_read))
+        return
+    with opened(file, on_read) as stream:
+        if file.kind == ".parquet":
+            yield from _rows(stream, file.path, field)
+        elif file.kind in JSON_LINES:
+            yield from _lines(stream, file.path)
+        elif file.size > MAX_BYTES or len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+            yield Record.fault(file.path, TOO_LONG)
+        else:
+            yield Record(file.path, "txt", data)
 
 
 def read_documents(path: Path, field: str = "text") -> Iterator[str]:
-    try:
-        yield from (_parquet if _kind(path) == ".parquet" else _text)(path, field)
-    except UnicodeDecodeError as error:
-        byte = error.object[error.start]
-        raise UserError(f"{path} is not UTF-8 text (it holds the byte {byte:#04x}); save it as UTF-8") from None
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
+    return (decode_text(record, field) for record in read_records(File.at(str(path)), field))
 
 
-def _text(path: Path, field: str) -> Iterator[str]:
-    with path.open("rb") as raw:
-        codec = COMPRESSIONS.get(path.suffix.lower())
-        file = io.TextIOWrapper(pyarrow.CompressedInputStream(raw, codec) if codec else raw, "utf-8-sig")
-        if _kind(path) not in JSON_LINES:
-            yield file.read()
+def _lines(stream: IO[bytes], path: str) -> Iterator[Record]:
+    text = io.TextIOWrapper(stream, "latin-1")  # finds any line ending, and leaves the bytes as they are
+    for number in count(1):
+        if not (line := text.readline(MAX_BYTES + 1).encode("latin-1")):
             return
-        for number, line in enumerate(file, 1):
-            if line.strip():
-                yield _from_json(line, field, f"{path}, line {number}")
+        if len(line) > MAX_BYTES:
+            yield Record.fault(f"{path}, line {number}", TOO_LONG)
+            while line and not line.endswith(b"\n"):
+                line = text.readline(BLOCK).encode("latin-1")
+        elif line.lstrip(b"\xef\xbb\xbf \t\n"):
+            yield Record(f"{path}, line {number}", "line", line)
 
 
-def _parquet(path: Path, field: str) -> Iterator[str]:
+def _rows(stream: IO[bytes], path: str, field: str) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
-    with ParquetFile(path) as file:
-        _require(field, file.schema_arrow.names, str(path))
-        values = (value for rows in file.iter_batches(256, columns=[field]) for value in rows[0].to_pylist())
-        for number, value in enumerate(values, 1):
-            yield _as_text(value, field, f"{path}, row {number}")
-
-
-def _from_json(line: str, field: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise UserError(f"{where}: not JSON ({error.msg}); JSON Lines holds one whole object a line") from None
-    if not isinstance(record, dict):
-        raise UserError(f"{where}: not a JSON object; JSON Lines holds one object a line")
-    _require(field, record, where)
-    return _as_text(record[field], field, where)
-
-
-def _require(field: str, fields: Collection[str], where: str) -> None:
-    if field not in fields:
-        raise UserError(f"{where}: no field {field!r}; choose one of {list(fields)} with --field")
-
-
-def _as_text(text: object, field: str, where: str) -> str:
-    if not isinstance(text, str):
-        raise UserError(f"{where}: the field {field!r} holds {json.dumps(text, default=repr)[:40]}, not text")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UserError(f"{where}: the text holds half of a surrogate pair, {text[error.start]!a}") from None
-    return text
+    file = ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
+    if field not in file.schema_arrow.names:
+        raise UserError(f"{path}: {no_field(field, file.schema_arrow.names)}")
+    cells = (cell for rows in file.iter_batches(64, columns=[field], use_threads=False) for cell in rows[0].to_pylist())
+    for number, cell in enumerate(cells, 1):
+        where, data = f"{path}, row {number}", cell.encode() if isinstance(cell, str) else cell
+        if not isinstance(data, bytes):
+            yield Record.fault(where, f"holds {'null' if cell is None else repr(cell)[:40]}, not text")
+        else:
+            yield Record(where, "cell", data) if len(data) <= MAX_BYTES else Record.fault(where, TOO_LONG)
 
 
 def standard_library() -> dict[str, list[Path]]:

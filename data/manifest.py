@@ -3,14 +3,19 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Literal, Self
+from typing import Final, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PositiveInt
 
 from longcarry.configs.errors import UserError
+from longcarry.data.remote import Unavailable
+from longcarry.data.storage import read_whole
 
 MANIFEST = "manifest.json"
+UNFINISHED = ".partial"  # the folder in which shards are made
+HOW_TO_SHARD = "Make one with `longcarry shard INPUT --out DIR --tokenizer NAME`"
+FORMAT: Final = "longcarry-shards"
 VERSION = 1
 TOKEN = np.dtype("<u4")
 
@@ -18,14 +23,15 @@ TOKEN = np.dtype("<u4")
 OFFSET = 0  # the byte of the tar at which its tokens begin
 END = 1  # the shard's tokens up to its end, counting one EOS a document
 CRC = 2  # CRC-32 of its tokens' bytes
+SIZE = 3  # in the index of another tool's shard only: the bytes of its member
 
 
 class Shard(BaseModel):
     file: str
     index: str
     bytes: int
-    documents: int
-    tokens: int  # counting one EOS a document
+    documents: PositiveInt
+    tokens: PositiveInt  # counting one EOS a document
     index_crc32: int
 
 
@@ -40,10 +46,13 @@ class TokenizerRecord(BaseModel):
 
 
 class Manifest(BaseModel):
-    format: Literal["longcarry-shards"] = "longcarry-shards"
+    format: Literal["longcarry-shards"] = FORMAT
     version: int = VERSION
     tokenizer: TokenizerRecord
     tokenizer_crc32: dict[Literal["tokenizer.json", "tokenizer_config.json"], int] = {}  # of the files beside it
+    recipe: str | None = None  # a digest of the inputs and options of `longcarry shard`
+    reading: int | None = Field(None, exclude=True)  # of another tool's shards: a checksum of how they are read
+    skipped: int = 0  # bad records
     shards: list[Shard] = Field(min_length=1)
 
     @property
@@ -58,21 +67,30 @@ class Manifest(BaseModel):
     def fingerprint(self) -> str:
         """Changes with any token, since an index holds every document's checksum; not with a folder's place."""
         shards = [[shard.documents, shard.tokens, shard.index_crc32] for shard in self.shards]
-        identity = json.dumps([self.tokenizer.fingerprint, self.tokenizer.eos_id, shards])
+        identity = json.dumps(
+            [self.tokenizer.fingerprint, self.tokenizer.eos_id, shards, *filter(None, [self.reading])]
+        )
         return hashlib.sha256(identity.encode()).hexdigest()
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / MANIFEST
-        if not path.is_file():
-            raise UserError(
-                f"{folder} is not a folder of shards: there is no {path}. "
-                "Make one with `longcarry shard INPUT --out DIR --tokenizer NAME`"
-            )
+    def read(cls, folder: Path | str) -> Self:
+        if (manifest := cls.find(folder)) is None:
+            raise UserError(f"{folder} is not a folder of shards: there is no {folder}/{MANIFEST}. {HOW_TO_SHARD}")
+        return manifest
+
+    @classmethod
+    def find(cls, folder: Path | str) -> Self | None:
+        """None if the folder has no manifest, or another tool's."""
+        path = f"{folder}/{MANIFEST}"
         try:
-            record = json.loads(path.read_bytes())
+            content = read_whole(path)
+            record = json.loads(content)
+            if FORMAT.encode() not in content:
+                return None
             if record["version"] > VERSION:
                 raise UserError(f"{path} has format version {record['version']}; upgrade longcarry to read it")
             return cls.model_validate(record)
+        except (FileNotFoundError, NotADirectoryError, Unavailable):
+            return None
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged, or is not longcarry's: {error}") from None

@@ -1,4 +1,10 @@
+"""Permutations by key. Saved cursors point into them, so they must never change; no library promises that."""
+
 import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 
 ROUNDS = 6
 
@@ -6,15 +12,39 @@ ROUNDS = 6
 def shuffled(index: int, count: int, key: str) -> int:
     """Entry `index` of the permutation of range(count) that `key` picks, in constant time and memory.
 
-    A Feistel network on the next power of four, applied until it lands below `count`. Saved cursors point into
-    these permutations, so the function must never change; a library's generator gives no such promise.
+    A Feistel network on the next power of four, applied until it lands below `count`.
     """
-    bits = ((count - 1).bit_length() + 1) // 2
-    mask = (1 << bits) - 1
+    bits = _half_width(count)
     while True:
-        left, right = index >> bits, index & mask
-        for turn in range(ROUNDS):
-            digest = hashlib.blake2b(f"{key}/{turn}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest) & mask)
-        if (index := left << bits | right) < count:
+        index = _network(index, bits, lambda turn, half: _mix(key, turn, half, bits))
+        if index < count:
             return index
+
+
+def permutation(count: int, key: str) -> list[int]:
+    """All of `shuffled`'s entries at once, from a table of its hashes."""
+    if count < 2:
+        return list(range(count))
+    bits, entries = _half_width(count), []
+    tables = [np.array([_mix(key, turn, half, bits) for half in range(1 << bits)]) for turn in range(ROUNDS)]
+    image = _network(np.arange(1 << 2 * bits), bits, lambda turn, half: tables[turn][half]).tolist()
+    for index in image[:count]:
+        while index >= count:
+            index = image[index]
+        entries.append(index)
+    return entries
+
+
+def _half_width(count: int) -> int:
+    return ((count - 1).bit_length() + 1) // 2
+
+
+def _network(index: Any, bits: int, mix: Callable[[int, Any], Any]) -> Any:
+    left, right = index >> bits, index & (1 << bits) - 1
+    for turn in range(ROUNDS):
+        left, right = right, left ^ mix(turn, right)
+    return left << bits | right
+
+
+def _mix(key: str, turn: int, half: int, bits: int) -> int:
+    return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest()) & (1 << bits) - 1

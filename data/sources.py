@@ -1,13 +1,63 @@
 """From a source in a config to a corpus."""
 
+import re
 from pathlib import Path
 
-from longcarry.configs.data import Source
+from longcarry.configs.data import Source, is_url
+from longcarry.configs.errors import UserError
 from longcarry.data.corpus import Corpus
+from longcarry.data.foreign import open_foreign
+from longcarry.data.listing import NoMatch, find_files
+from longcarry.data.manifest import HOW_TO_SHARD, UNFINISHED, Manifest
+from longcarry.data.storage import File
 
 
 def open_source(source: Source, lanes: int, tokenizer: str | None) -> Corpus:
     """`tokenizer` is for shards that do not record one. The caller checks that the corpus's own suits the model."""
-    corpus = Corpus(Path(source.path).expanduser().absolute(), lanes)
-    corpus.check_sizes()
+    paths = [path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute()) for path in source.paths]
+    name = paths[0] + ", …" * (len(paths) > 1)
+    may_be_folder = len(paths) == 1 and not (is_url(name) and re.search(r"[*{\[]|\.(tar|tgz|tar\.\w+)$", name))
+    if may_be_folder and (manifest := Manifest.find(name)):
+        corpus = Corpus(name, lanes, manifest)
+    elif own := _own_shards(tars := _find_tars(name, paths), lanes):
+        corpus = own
+    else:
+        return open_foreign(name, tars, source, lanes, tokenizer)
+    corpus.prepare()
     return corpus
+
+
+def _find_tars(name: str, paths: list[str]) -> list[File]:
+    for path in paths:
+        _require_finished(path)
+    try:
+        tars, why = [file for file in find_files(paths) if file.kind == ".tar"], "it has no manifest and no .tar file"
+    except NoMatch as error:
+        tars, why = [], str(error)
+    if not tars:
+        raise UserError(f"{name} is not a folder of shards: {why}. {HOW_TO_SHARD}")
+    return tars
+
+
+def _require_finished(folder: str) -> None:
+    if not is_url(folder) and Path(folder, UNFINISHED).exists():
+        raise UserError(f"{folder} is unfinished; run its `longcarry shard` command again")
+
+
+def _own_shards(tars: list[File], lanes: int) -> Corpus | None:
+    """Tars that were named one by one or by a pattern keep the manifest that lies beside them."""
+    names: dict[str, set[str]] = {}
+    for tar in tars:
+        folder, _, file = tar.path.rpartition("/")
+        names.setdefault(folder, set()).add(file)
+    for folder, files in names.items():
+        if not (manifest := Manifest.find(folder)):
+            _require_finished(folder)
+            continue
+        if others := [other for other in names if other != folder]:
+            raise UserError(f"{folder} has a manifest of its own; give it and {others[0]} as sources of a mixture")
+        if unlisted := files - {shard.file for shard in manifest.shards}:
+            raise UserError(f"{folder}/{min(unlisted)} is not in the manifest beside it")
+        shards = [shard for shard in manifest.shards if shard.file in files]
+        return Corpus(folder, lanes, manifest.model_copy(update={"shards": shards}))
+    return None

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -15,6 +18,10 @@ from longcarry.configs.errors import UserError
 SEPARATOR = "<|endoftext|>"
 SPEC, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 
+# The library takes some hundred bytes for each character that it is given at once.
+PIECE, PIECES_AT_ONCE, CONTEXT = 2**17, 16, 256
+WORD_END = re.compile(r"(?<=\w)\W")
+
 
 class Tokenizer(NamedTuple):
     name: str
@@ -22,10 +29,71 @@ class Tokenizer(NamedTuple):
     vocab_size: int
     eos_id: int
     encode: Callable[[list[str]], list[np.ndarray]]  # adds no special token, and finds none in the text
+    decode: Callable[[Sequence[int]], str]
     files: dict[str, bytes]  # what a folder must hold to load it
 
 
-BYTES = Tokenizer("bytes", "bytes", 257, 256, lambda texts: [np.frombuffer(t.encode(), np.uint8) for t in texts], {})
+def _encode_bytes(texts: list[str]) -> list[np.ndarray]:
+    return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+def _decode_bytes(ids: Sequence[int]) -> str:
+    return bytes(ids).decode(errors="replace")
+
+
+BYTES = Tokenizer("bytes", "bytes", 257, 256, _encode_bytes, _decode_bytes, {})
+
+
+class _Codec:
+    def __init__(self, spec: bytes) -> None:
+        self.spec = spec
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return _Codec, (self.spec,)  # the library's own copy would forget `encode_special_tokens`
+
+    @cached_property
+    def library(self) -> Any:
+        library = tokenizers.Tokenizer.from_str(self.spec.decode("utf-8-sig"))
+        library.no_truncation()
+        library.no_padding()
+        library.encode_special_tokens = True
+        return library
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.library.decode(ids, skip_special_tokens=False)
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        short = iter(self._ids([text for text in texts if len(text) <= PIECE]))
+        return [next(short) if len(text) <= PIECE else self._encode_long(text) for text in texts]
+
+    def _ids(self, texts: list[str]) -> list[np.ndarray]:
+        encodings = self.library.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.fromiter(encoding.ids, np.uint32, len(encoding)) for encoding in encodings]
+
+    def _encode_long(self, text: str) -> np.ndarray:
+        pieces, parts = self._pieces(text), []
+        while some := list(islice(pieces, PIECES_AT_ONCE)):
+            encoded = self._ids([piece for piece, _ in some])
+            parts += [ids[context:] for ids, (_, context) in zip(encoded, some, strict=True)]
+        return np.concatenate(parts)
+
+    def _pieces(self, text: str) -> Iterator[tuple[str, int]]:
+        """Each with how many of its ids to drop. It opens with the last one's end: a text's first word is special."""
+        begin = context = 0
+        while len(text) - begin > PIECE:
+            end, overlap = self._seam(text, begin + PIECE // 2)
+            yield text[begin:end], context
+            begin, context = end - CONTEXT if overlap else end, overlap
+        yield text[begin:], context
+
+    def _seam(self, text: str, after: int) -> tuple[int, int]:
+        """The end of a word that no token crosses, and the ids in the context before it. Failing that, any place."""
+        for found in islice(WORD_END.finditer(text, after, after + PIECE // 2), 64):
+            end = found.start()
+            left, both = self._ids([text[end - CONTEXT : end], text[end - CONTEXT : end + CONTEXT]])
+            if np.array_equal(left, both[: len(left)]):
+                return end, len(left)
+        return after, 0
 
 
 def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
@@ -37,29 +105,28 @@ def load_tokenizer(name: str, eos: str | None = None) -> Tokenizer:
     files = {SPEC: _read(name, SPEC)}
     with suppress(UserError):
         files[SETTINGS] = _read(name, SETTINGS)
-    text = files[SPEC].decode("utf-8-sig")
+    return from_files(name, files, eos)
+
+
+def from_files(name: str, files: dict[str, bytes], eos: str | int | None = None) -> Tokenizer:
+    """`eos` is a token or its id."""
+    codec = _Codec(files[SPEC])
     try:
-        tokenizer = tokenizers.Tokenizer.from_str(text)
+        vocabulary = codec.library.get_vocab()
     except Exception as error:  # the library raises nothing narrower
         raise UserError(f"the tokenizer.json of {name} cannot be read: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    tokenizer.encode_special_tokens = True
+    if not isinstance(eos, int):
+        # Chat models give the end of a turn as their EOS, but were pretrained with the separator.
+        token = eos or (SEPARATOR if SEPARATOR in vocabulary else _declared_eos(files))
+        if token not in vocabulary:
+            raise UserError(f"{name} has no EOS token {token or SEPARATOR!r}; name the document separator with --eos")
+        eos = int(vocabulary[token])
 
-    vocabulary = tokenizer.get_vocab()
-    # Chat models give the end of a turn as their EOS, but were pretrained with the separator.
-    eos = eos or (SEPARATOR if SEPARATOR in vocabulary else _declared_eos(files))
-    if eos not in vocabulary:
-        raise UserError(f"{name} has no EOS token {eos or SEPARATOR!r}; name the document separator with --eos")
-
-    def encode(texts: list[str]) -> list[np.ndarray]:
-        return [np.array(item.ids, np.uint32) for item in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-
-    spec = json.loads(text)
+    spec = json.loads(files[SPEC])
     merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in spec["model"].get("merges", [])]
     identity = json.dumps([vocabulary, merges, spec.get("normalizer"), spec.get("pre_tokenizer")], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
-    return Tokenizer(name, fingerprint, max(vocabulary.values()) + 1, vocabulary[eos], encode, files)
+    return Tokenizer(name, fingerprint, max(vocabulary.values()) + 1, eos, codec.encode, codec.decode, files)
 
 
 def _declared_eos(files: dict[str, bytes]) -> str | None:

@@ -1,20 +1,29 @@
-"""Write documents as WebDataset shards, with their indexes and manifest."""
+"""Write documents as WebDataset shards, with their indexes and manifest.
 
+With `tarfile`'s headers and not webdataset's writer, which imports torch and takes five times as long a document.
+"""
+
+import io
 import tarfile
 import tempfile
 import zlib
+from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
 from longcarry.configs.errors import UserError
-from longcarry.data.manifest import MANIFEST, TOKEN, Manifest, Shard
+from longcarry.data.manifest import MANIFEST, TOKEN, UNFINISHED, Manifest, Shard
+from longcarry.data.storage import BLOCK, write_whole
 from longcarry.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
 BATCH_CHARACTERS = 4_000_000  # enough to keep the tokenizer's threads busy
+NO_DOCUMENT = "the input holds no document with any text"
 
 
 def tokenise(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -30,55 +39,84 @@ def tokenise(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]
     yield from tokenizer.encode(batch)
 
 
+class ShardWriter:
+    """Fills one shard after another. `shards` lists those that are complete."""
+
+    def __init__(self, folder: Path, prefix: str, shard_tokens: int) -> None:
+        self._folder, self._prefix, self._shard_tokens = folder, prefix, shard_tokens
+        self.shards: list[Shard] = []
+        self._file: IO[bytes] | None = None
+
+    def add(self, ids: np.ndarray) -> None:
+        """A document's token ids, without an EOS."""
+        if self._file is None:
+            self._stem = f"{self._prefix}-{len(self.shards):06d}"
+            self._file = (self._folder / f"{self._stem}.tar").open("wb", buffering=2**18)
+            self._columns, self._bytes, self._tokens = array("q"), 0, 0
+        member, header = tarfile.TarInfo(f"{self._stem}/{len(self._columns) // 3:09d}.npy"), _npy_header(len(ids))
+        member.size, checksum = len(header) + len(ids) * TOKEN.itemsize, 0
+        offset = self._bytes + self._file.write(member.tobuf(tarfile.USTAR_FORMAT) + header)
+        for begin in range(0, len(ids), BLOCK):
+            block = np.ascontiguousarray(ids[begin : begin + BLOCK], TOKEN).data
+            self._file.write(block)
+            checksum = zlib.crc32(block, checksum)
+        self._bytes += tarfile.BLOCKSIZE + member.size + self._file.write(bytes(-member.size % tarfile.BLOCKSIZE))
+        self._tokens += len(ids) + 1
+        self._columns.extend((offset, self._tokens, checksum))
+        if self._tokens >= self._shard_tokens:
+            self.close()
+
+    def close(self) -> None:
+        if self._file is None:
+            return
+        with self._file as file:
+            self._file = None
+            self._bytes += file.write(bytes(2 * tarfile.BLOCKSIZE))
+        index, name = index_of(self._columns, 3), f"{self._stem}.index.npy"
+        np.save(self._folder / name, index)
+        counts = {"bytes": self._bytes, "documents": index.shape[1], "tokens": self._tokens}
+        self.shards.append(Shard(file=f"{self._stem}.tar", index=name, index_crc32=zlib.crc32(index.data), **counts))
+
+
+def index_of(columns: array, rows: int) -> np.ndarray:
+    return np.array(columns, "<i8").reshape(-1, rows).T.copy()
+
+
+@lru_cache(8192)
+def _npy_header(count: int) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": TOKEN.str, "fortran_order": False, "shape": (count,)})
+    return header.getvalue()
+
+
+def require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+
+
+def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes: Any) -> Manifest:
+    """Comes last: a folder with a manifest is complete."""
+    for file, content in tokenizer.files.items():
+        write_whole(out / file, content)
+    checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
+    fields = {"tokenizer": tokenizer._asdict(), "tokenizer_crc32": checksums, "shards": shards}
+    manifest = Manifest.model_validate(fields | notes)
+    write_whole(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
+    return manifest
+
+
 def write_shards(
     documents: Iterable[np.ndarray], out: Path, tokenizer: Tokenizer, shard_tokens: int = SHARD_TOKENS
 ) -> Manifest:
     """`documents` are token ids without an EOS. A failure leaves `out` empty."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+    require_empty(out)
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
-        shards: list[Shard] = []
-        remaining = iter(documents)
-        for first in remaining:
-            path = Path(scratch, f"shard-{len(shards):06d}.tar")
-            shards.append(_write_shard(path, chain([first], remaining), shard_tokens))
-        if not shards:
-            raise UserError("the input holds no document with any text")
+    with tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=out) as scratch:
+        with closing(ShardWriter(Path(scratch), "shard", shard_tokens)) as writer:
+            for document in documents:
+                writer.add(document)
+        if not writer.shards:
+            raise UserError(NO_DOCUMENT)
         for path in list(Path(scratch).iterdir()):
             path.rename(out / path.name)
-    for file, content in tokenizer.files.items():
-        (out / file).write_bytes(content)
-    checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
-    manifest = Manifest.model_validate(
-        {"tokenizer": tokenizer._asdict(), "tokenizer_crc32": checksums, "shards": shards}
-    )
-    (out / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
-    return manifest
-
-
-def _write_shard(path: Path, documents: Iterator[np.ndarray], shard_tokens: int) -> Shard:
-    """Takes documents until the shard is full."""
-    from webdataset import TarWriter  # it imports torch, which takes seconds
-
-    columns: list[tuple[int, int, int]] = []
-    tokens = 0
-    with path.open("wb") as file, TarWriter(file, mtime=0, user="", group="") as tar:
-        for document in documents:
-            ids = np.ascontiguousarray(document, TOKEN)
-            size = tar.write({"__key__": f"{path.stem}/{len(columns):09d}", "npy": ids})
-            member_end = tar.tarstream.offset - -size % tarfile.BLOCKSIZE
-            tokens += len(ids) + 1
-            columns.append((member_end - ids.nbytes, tokens, zlib.crc32(ids.data)))
-            if tokens >= shard_tokens:
-                break
-    index, index_path = np.array(columns, "<i8").T.copy(), path.with_suffix(".index.npy")
-    np.save(index_path, index)
-    return Shard(
-        file=path.name,
-        index=index_path.name,
-        bytes=path.stat().st_size,
-        documents=len(columns),
-        tokens=tokens,
-        index_crc32=zlib.crc32(index.data),
-    )
+    return write_manifest(out, writer.shards, tokenizer)

@@ -1,32 +1,69 @@
-"""Turn text files, JSON Lines and Parquet into WebDataset shards of tokens."""
+"""Turn text files, JSON Lines, Parquet and tars of text into WebDataset shards of tokens."""
 
 import argparse
+import re
 from pathlib import Path
 
+from longcarry.configs.errors import UserError
 from longcarry.launch.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", metavar="INPUT", nargs="+", help="files, folders or globs")
-    parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
-    parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a hub name, a folder, or `bytes`")
-    parser.add_argument("--field", default="text", help="the field or column that holds the text (%(default)s)")
-    parser.add_argument("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
-    parser.add_argument("--shard-tokens", metavar="N", type=positive, help="tokens in a shard (100 million)")
+    add, either = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add("inputs", metavar="INPUT", nargs="+", help="files, folders, globs or brace patterns, as paths or URLs")
+    add("--out", metavar="DIR", required=True, help="a new or empty folder, or an unfinished one")
+    either("--tokenizer", metavar="NAME", help="a hub name, a folder, or `bytes`")
+    either("--train-tokenizer", metavar="SIZE", type=positive, help="train a BPE tokenizer on the input, and use it")
+    add("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
+    add("--field", default="text", help="the field or column that holds the text (%(default)s)")
+    add("--member", metavar="EXTENSION", help="the member of a tar's samples that holds the text, such as txt")
+    add("--shuffle", action="store_true", help="shuffle the files, and the documents of each 100 million tokens")
+    add("--held-out", metavar="SHARE", type=share, default=0.0, help="of the documents, for DIR/validation: 0.001")
+    add("--seed", type=int, default=0, help="of the shuffle and the held-out split (%(default)s)")
+    add("--skip-bad", action="store_true", help="name, count and leave out bad records, instead of stopping")
+    add("--shard-tokens", metavar="N", type=positive, help="tokens in a shard (100 million)")
+    add("--workers", metavar="N", type=positive, help="processes that tokenise (one a core)")
+    add("--task", metavar="I/N", type=task, default=(0, 1), help="do share I of N, from 0; shard.sbatch sets it")
+
+
+def share(text: str) -> float:
+    if not 0 <= (number := float(text)) < 1:
+        raise argparse.ArgumentTypeError("give a share below 1, such as 0.001")
+    return number
+
+
+def task(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+)/(\d+)", text)) or int(found[1]) >= int(found[2]):
+        raise argparse.ArgumentTypeError("give I/N with I from 0 to N - 1, such as 0/4")
+    return int(found[1]), int(found[2])
 
 
 def run(options: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
-    from longcarry.data.documents import find_files, read_documents
+    from longcarry.configs.data import is_url
+    from longcarry.data.documents import check_kind
+    from longcarry.data.listing import find_files
+    from longcarry.data.manifest import Manifest
+    from longcarry.data.piles import Settings
+    from longcarry.data.sharding import VALIDATION, Job, claim, trained_tokenizer
+    from longcarry.data.survey import counts
     from longcarry.data.tokenizer import load_tokenizer
-    from longcarry.data.writer import SHARD_TOKENS, tokenise, write_shards
 
-    files, tokenizer = find_files(options.inputs), load_tokenizer(options.tokenizer, options.eos)
-    texts = (text for file in files for text in read_documents(file, options.field))
-    with tqdm(tokenise(texts, tokenizer), unit=" documents", disable=None, leave=False) as documents:
-        manifest = write_shards(documents, options.out, tokenizer, options.shard_tokens or SHARD_TOKENS)
-    print(
-        f"{options.out}: {manifest.documents:,} documents, {manifest.tokens:,} tokens, "
-        f"{len(manifest.shards):,} shards; vocabulary {tokenizer.vocab_size:,}, EOS {tokenizer.eos_id:,}"
-    )
+    if is_url(options.out):
+        raise UserError("--out is a local folder; upload it afterwards")
+    if options.eos and options.train_tokenizer:
+        raise UserError("a trained tokenizer's EOS is <|endoftext|>; leave out --eos")
+    files, out = find_files(options.inputs), Path(options.out).expanduser()
+    for file in files:
+        check_kind(file)
+    settings = Settings(**{key: value for key in Settings._fields if (value := getattr(options, key)) is not None})
+    named = None if options.train_tokenizer else load_tokenizer(options.tokenizer, options.eos)
+    claim(out)
+    tokenizer = named or trained_tokenizer(files, out, settings, options.train_tokenizer)
+    job, (mine, tasks) = Job(files, out, tokenizer, settings, options.skip_bad), options.task
+    if (manifest := job.run(mine, tasks, options.workers)) is None:
+        print(f"{out}: task {mine} is done; other tasks have {len(job.unfinished())} of {len(job.parts)} parts to go")
+        return
+    print(f"{out}: {counts(manifest)}")
+    if settings.held_out:
+        held_out = Manifest.find(out / VALIDATION)
+        print(f"{out / VALIDATION}: {counts(held_out) if held_out else 'not written, as no document was held out'}")

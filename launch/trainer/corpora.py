@@ -8,7 +8,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.corpus import Corpus
 from longcarry.data.documents import read_documents, standard_library
-from longcarry.data.manifest import MANIFEST
+from longcarry.data.manifest import MANIFEST, TokenizerRecord
 from longcarry.data.mixture import Mixture, Part
 from longcarry.data.sources import open_source
 from longcarry.data.tokenizer import BYTES, load_tokenizer
@@ -25,7 +25,10 @@ def open_corpora(config: Config, run_dir: Path) -> tuple[Mixture, dict[str, Corp
             _shard_standard_library(made, data.tokenizer or BYTES.name)
             source = Source(path=str(made / split))
         try:
-            return open_source(source, data.lanes, data.tokenizer)
+            corpus = open_source(source, data.lanes, data.tokenizer)
+            if source.tokenizer and not _is_tokenizer(source.tokenizer, used := corpus.manifest.tokenizer):
+                raise UserError(f"{corpus.folder} was made with the tokenizer {used.name}, not {source.tokenizer}")
+            return corpus
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
 
@@ -46,11 +49,15 @@ def _shard_standard_library(folder: Path, tokenizer_name: str) -> None:
         write_shards(tokenise(texts, tokenizer), folder / split, tokenizer)
 
 
+def _is_tokenizer(name: str, used: TokenizerRecord) -> bool:
+    """The name is compared first because compute nodes are often offline."""
+    return name == used.name or load_tokenizer(name).fingerprint == used.fingerprint
+
+
 def _check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
     model, used, named = config.model, train.manifest.tokenizer, config.data.tokenizer
     made = f"the shards in {train.folder} were made with the tokenizer {used.name}"
-    # The name is compared first because compute nodes are often offline.
-    if named and named != used.name and load_tokenizer(named).fingerprint != used.fingerprint:
+    if named and not _is_tokenizer(named, used):
         raise UserError(f"data.tokenizer is {named}, but {made}; shard again, or set data.tokenizer=null")
     if used.vocab_size > model.vocab_size:
         raise UserError(f"model.vocab_size={model.vocab_size} is too small: {made}; use {used.vocab_size} or more")

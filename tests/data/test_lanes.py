@@ -1,5 +1,7 @@
+import tracemalloc
 from collections import Counter
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,12 +12,13 @@ from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
 from longcarry.data.batches import batches, pack
 from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import MASKED, Lane
+from longcarry.data.lanes import MASKED, Lane, Place
 from longcarry.data.layout import deal
-from longcarry.data.mixture import Mixture
-from longcarry.data.shuffle import shuffled
+from longcarry.data.mixture import Mixture, Part
+from longcarry.data.shuffle import permutation, shuffled
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
+from tests.data.support import flip
 
 EOS = 151_643
 QWEN_SIZED = BYTES._replace(vocab_size=151_665, eos_id=EOS)
@@ -106,6 +109,92 @@ def test_a_lanes_chunks_are_the_same_on_any_layout(corpus_of, ranks, micro_batch
     assert by_lane(ranks, micro_batch) == by_lane(1, 11)
 
 
+@pytest.mark.parametrize(("ranks", "shards", "documents"), [(1024, 3, 4500), (8, 10_000, 10_000)])
+def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, documents):
+    lengths = [1 + n % 2 * (shards == 3) for n in range(documents)]
+    mixture = corpus_of(lengths, ranks, (sum(lengths) + documents) // shards)
+    corpus, data = mixture.parts[0].corpus, DataConfig(train="-", lanes=ranks, chunk=6)
+    assert len(corpus.manifest.shards) == shards
+
+    def first_step(rank, ranks):
+        return next(batches(mixture, data, 0, deal(data.lanes, data.lanes, rank, ranks), {})).groups[0][0]
+
+    assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
+    dealt = []
+    for lane in range(ranks):
+        for walk, document, _, _ in Lane(mixture, lane, ranks, 0).advance(10**9):
+            if lane + walk.place.span * ranks >= corpus.spans:
+                break
+            dealt.append((int(document[0]) - 70_000, len(document)))
+    assert sorted(dealt) == list(enumerate(lengths))
+
+
+@pytest.fixture(scope="module")
+def mixture(corpus_of):
+    """Of documents whose lengths differ tenfold from one source to the next."""
+    random, shares = np.random.default_rng(0), {"long": 0.1, "middling": 0.3, "short": 0.6}
+    sizes = {"long": random.integers(1, 200, 30), "middling": random.integers(1, 40, 900), "short": [3, 4, 5]}
+    return Mixture(tuple(Part(name, corpus_of(sizes[name], 4).parts[0].corpus, shares[name]) for name in shares))
+
+
+def test_shares_hold_in_tokens_and_each_source_has_its_own_epochs(mixture):
+    for number in range(4):
+        lane = Lane(mixture, number, 4, 0)
+        seen = {walk: [] for walk in lane.walks}
+        for walk, document, _, count in islice(lane.advance(10**9), 1000):
+            seen[walk] += [*document.tolist(), EOS][:count]
+        total = sum(map(len, seen.values()))
+        for part, place, tokens in zip(mixture.parts, lane.cursor, seen.values(), strict=True):
+            assert place.taken == len(tokens) and len(tokens) / total == pytest.approx(part.share, abs=0.02)
+            alone = pack([Lane(Mixture.of(part.corpus), number, 4, 0)], 1, len(tokens))
+            assert alone.tokens[0].tolist() == tokens
+
+
+def test_over_a_thousand_documents_a_lane_shares_are_within_a_hundredth_of_their_weights(corpus_of):
+    random, shares = np.random.default_rng(0), (0.2, 0.3, 0.5)
+    corpora = [corpus_of(random.geometric(1 / mean, 400), 8).parts[0].corpus for mean in (120, 60, 30)]
+    lanes = [Lane(Mixture(tuple(map(Part, "abc", corpora, shares))), lane, 8, 0) for lane in range(8)]
+
+    def after_a_thousand_more():
+        assert all(len(list(islice(lane.advance(10**9), 1000))) == 1000 for lane in lanes)
+        return np.array([[place.taken for place in lane.cursor] for lane in lanes])
+
+    first, second = after_a_thousand_more(), after_a_thousand_more()
+    assert first.sum(0) / first.sum() == pytest.approx(shares, abs=0.01)
+    assert second.sum(0) / second.sum() == pytest.approx(shares, rel=0.01)
+
+
+def test_a_mixture_resumes_at_any_cut(mixture):
+    whole, cursor = pack([Lane(mixture, 1, 4, 0)], 1, 700), None
+    for begin in range(0, 700, 7):
+        part = pack([lane := Lane(mixture, 1, 4, 0, cursor)], 1, 7)
+        assert np.array_equal(part, np.stack(whole)[..., begin : begin + 7])
+        cursor = lane.cursor
+
+
+def test_a_late_resume_reads_one_span(corpus_of):
+    mixture = corpus_of(range(1, 60), 2)
+    with mock.patch.object(Corpus, "documents", autospec=True, side_effect=Corpus.documents) as reads:
+        pack([Lane(mixture, 0, 2, 0, (Place(span=10**9, taken=10**13),))], 1, 1)
+    assert reads.call_count == 1
+
+
+def test_a_long_document_stays_in_its_shard_and_is_checked_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("longcarry.data.corpus.BLOCK", 4000)
+    write_shards([document := np.arange(250_000) % 251], tmp_path, BYTES)
+    mixture, stream = Mixture.of(Corpus(tmp_path, 1)), np.tile([*document, 256], 2)
+    lane = Lane(mixture, 0, 1, 0)
+    tracemalloc.start()
+    for begin in range(0, 300_000, 1500):
+        assert np.array_equal(pack([lane], 1, 1500).targets[0], stream[begin + 1 : begin + 1501])
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < 200_000  # a fifth of the document
+    flip(tmp_path / "shard-000000.tar", 900_000)
+    for reader, tokens in ((Lane(mixture, 0, 1, 0), 1), (lane, 200_000)):  # before it begins, and in the middle
+        with pytest.raises(UserError, match=r"shard-000000\.tar.* is damaged"):
+            pack([reader], 1, tokens)
+
+
 def test_each_seed_and_each_epoch_has_its_own_order(corpus_of):
     corpus = corpus_of([1] * 64, 1)
     first, second = pack([Lane(corpus, 0, 1, seed=0)], 1, 256).tokens[0, ::2].reshape(2, 64).tolist()
@@ -121,4 +210,5 @@ def test_more_ranks_than_lanes_is_refused():
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])
 def test_the_shuffle_is_a_permutation(count):
-    assert sorted(shuffled(index, count, "key") for index in range(count)) == list(range(count))
+    assert sorted(permutation(count, "key")) == list(range(count))
+    assert permutation(count, "key") == [shuffled(index, count, "key") for index in range(count)]

@@ -15,30 +15,12 @@ from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
 from longcarry.data.manifest import Manifest
 from longcarry.data.mixture import Mixture
-from longcarry.launch.cli import main
-
-TEXTS = ["one\ntwo", "größer 大きい 🙂", "a <|endoftext|> b", "x\u2028y" * 400]
-
-
-def shard(out, *inputs, tokenizer="bytes"):
-    main(["shard", *map(str, inputs), "--out", str(out), "--tokenizer", str(tokenizer)])
-    return out
-
-
-def documents(folder):
-    corpus = Corpus(folder, lanes=2)
-    return [document.tolist() for span in range(corpus.spans) for document in corpus.read(span)]
-
-
-def texts(folder):
-    return [bytes(document).decode() for document in documents(folder)]
+from tests.data.support import TEXTS, contents, documents, flip, json_lines, opened, shard, texts, write_tar
 
 
 @pytest.fixture
 def lines(tmp_path):
-    path = tmp_path / "in put;.jsonl"
-    path.write_text("".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS))
-    return path
+    return json_lines(tmp_path / "in put;.jsonl", TEXTS)
 
 
 @pytest.fixture
@@ -76,7 +58,9 @@ def test_the_separator_closes_documents_and_is_plain_text_inside_them(tmp_path, 
     assert batch.tokens.min() > 65_535 and batch.tokens.max() == 151_643
 
 
-@pytest.mark.parametrize(("encoding", "newline", "end"), [("utf-8-sig", "\r\n", ""), ("utf-8", "\n\n", "\n \n")])
+@pytest.mark.parametrize(
+    ("encoding", "newline", "end"), [("utf-8-sig", "\r\n", ""), ("utf-8", "\n\n", "\n \n"), ("utf-8", "\r", "")]
+)
 def test_files_as_people_save_them(tmp_path, encoding, newline, end):
     records = [json.dumps({"text": text}) for text in ["", *TEXTS, " \n"]]
     (tmp_path / "a.JSONL").write_bytes((newline.join(records) + end).encode(encoding))
@@ -99,15 +83,31 @@ def test_parquet(tmp_path):
             shard(tmp_path / "other", path, f"--field={field}")
 
 
-def test_a_folder_a_glob_and_a_list_give_the_same_shards(tmp_path):
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tgz"])
+def test_tars_of_text(tmp_path, name):
+    samples = [[(f"{n}.json", json.dumps({"body": text})), (f"{n}.jpg", b"\xff")] for n, text in enumerate(TEXTS)]
+    tar = write_tar(tmp_path / name, [member for sample in samples for member in sample])
+    assert texts(shard(tmp_path / "out", tar, "--field=body")) == TEXTS
+
+
+def test_a_folder_a_glob_a_brace_pattern_and_a_list_give_the_same_shards(tmp_path):
     files = [tmp_path / "in/a.txt", tmp_path / "in/b/c[1].md"]
     for file in [*files, tmp_path / "in/.git/config"]:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(file.name)
-    ways = [[tmp_path / "in"], [tmp_path / "in/*"], [*files, files[0]]]
+    ways = [[tmp_path / "in"], [tmp_path / "in/*"], [tmp_path / "in/{a.txt,b}"], [files[1], *files]]
     outs = [shard(tmp_path / f"out{n}", *inputs) for n, inputs in enumerate(ways)]
     assert texts(outs[0]) == ["a.txt", "c[1].md"]
-    assert len({(out / "shard-000000.tar").read_bytes() for out in outs}) == 1
+    assert all(contents(out) == contents(outs[0]) for out in outs)
+
+
+def test_our_shards_keep_their_manifest_however_they_are_named(tmp_path, lines):
+    out = shard(tmp_path / "out", lines, "--shard-tokens=30")
+    ways = [out, out / "*.tar", out / "shard-00000{0..1}.tar", sorted(out.glob("*.tar"), reverse=True)]
+    assert len({opened(way, tokenizer=None).manifest.fingerprint for way in ways}) == 1
+    assert texts(opened(out / "shard-000001.tar", tokenizer=None)) == TEXTS[2:]
+    with pytest.raises(UserError, match="as sources of a mixture"):
+        opened([out, shard(tmp_path / "other", lines)])
 
 
 @pytest.mark.parametrize(
@@ -118,10 +118,15 @@ def test_a_folder_a_glob_and_a_list_give_the_same_shards(tmp_path):
         ("a.jsonl", b'{"text": null}', "holds null, not text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half of a surrogate pair"),
         ("a.json", b'[{"text": "a"}]', "not a JSON object"),
-        ("a.txt", "größer".encode("cp1252"), "a.txt is not UTF-8 text"),
-        ("a.txt", "wide".encode("utf-16"), "a.txt is not UTF-8 text"),
+        ("a.txt", "größer".encode("cp1252"), "a.txt: is not UTF-8 text"),
+        ("a.txt", "wide".encode("utf-16"), "a.txt: is not UTF-8 text"),
+        ("a.txt", "wide".encode("utf-16-le"), "it holds a zero byte"),
+        ("a.jsonl", b'{"text": "a"}\r\n\r\n{"text": "\xf6"}', "a.jsonl, line 3: is not UTF-8 text"),
+        ("a.jsonl", b'{"text": [1, 2]}', "holds token ids, not text"),
+        ("a.jsonl", b"[" * 2000, "a.jsonl, line 1: "),
+        ("a.tar", b"", "a.tar is damaged"),
         ("a.txt", b"\n", "no document with any text"),
-        ("a.tar.gz", b"", "cannot read .tar files"),
+        ("a.zip", b"", "cannot read .zip files"),
         ("a.parquet", b"PAR1", "a.parquet: "),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "a.jsonl.gz: Truncated"),
         ("a.jsonl.zst", pyarrow.compress(b'{"text": "a"}\n' * 99, "zstd", asbytes=True)[:-3], "a.jsonl.zst: Truncated"),
@@ -131,22 +136,43 @@ def test_bad_input_is_named_and_leaves_no_shards(tmp_path, name, content, messag
     (tmp_path / name).write_bytes(content)
     with pytest.raises(SystemExit, match=re.escape(message)):
         shard(tmp_path / "out", tmp_path / name)
-    assert list(tmp_path.glob("out/*")) == []
+    assert contents(tmp_path / "out") == {}
 
 
 def test_shards_are_never_overwritten_and_no_match_is_an_error(tmp_path, lines):
     out = shard(tmp_path / "out", lines)
-    with pytest.raises(SystemExit, match="is not an empty folder"):
-        shard(out, lines)
+    before = contents(out)
+    assert contents(shard(out, lines)) == before
+    for folder, *inputs in (
+        [out, lines, "--shuffle"],
+        [out, json_lines(tmp_path / "b.jsonl", "ab")],
+        [tmp_path, lines],
+    ):
+        with pytest.raises(SystemExit, match="is not an empty folder"):
+            shard(folder, *inputs)
     with pytest.raises(SystemExit, match="matches no file"):
         shard(tmp_path / "other", lines, tmp_path / "*.txt")
-    assert texts(out) == TEXTS
+    with pytest.raises(SystemExit, match=r"c\.jsonl matches no file"):
+        shard(tmp_path / "other", tmp_path / "{b,c}.jsonl")
+    assert contents(out) == before
+
+
+def test_a_document_over_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "a.txt").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(SystemExit, match=r"a\.txt: is over the limit of 256 MiB a document"):
+        shard(tmp_path / "out", tmp_path / "a.txt")
+
+
+def test_a_line_over_the_limit_can_be_skipped(tmp_path, lines, monkeypatch, capsys):
+    monkeypatch.setattr("longcarry.data.documents.MAX_BYTES", 100)
+    json_lines(lines, TEXTS[::-1])
+    assert texts(shard(tmp_path / "out", lines, "--skip-bad")) == TEXTS[2::-1]
+    assert "line 1: is over the limit" in capsys.readouterr().err
 
 
 def flip_a_token(folder):
-    data = bytearray((folder / "shard-000000.tar").read_bytes())
-    data[np.load(folder / "shard-000000.index.npy")[0, 1]] ^= 1
-    (folder / "shard-000000.tar").write_bytes(data)
+    flip(folder / "shard-000000.tar", np.load(folder / "shard-000000.index.npy")[0, 1])
 
 
 def cut(file):

@@ -1,0 +1,208 @@
+"""Other tools' WebDataset shards as a corpus: indexed once, into the cache, and read where they are."""
+
+import logging
+import zlib
+from array import array
+from contextlib import closing, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from tqdm import tqdm
+
+from longcarry.configs.data import Source, is_url
+from longcarry.configs.errors import UserError
+from longcarry.data.corpus import Corpus, Document, Span
+from longcarry.data.manifest import CRC, END, SIZE, VERSION, Manifest, Shard
+from longcarry.data.records import BadRecord, Record, decode, decode_text
+from longcarry.data.storage import File, cache_folder, digest, read_range, write_whole, writing
+from longcarry.data.tars import Choice, documents_in, first_documents
+from longcarry.data.tokenizer import Tokenizer, load_tokenizer
+from longcarry.data.workers import Workers, worker_count
+from longcarry.data.writer import index_of
+
+SAMPLE_CHARACTERS, SAMPLE_SHARE = 2**16, 0.02  # of a shard's text, what is tokenised to estimate the rest
+TOKENS_WITHOUT_EOS = 1_000_000  # in windows, more than is plausible
+
+
+class Reading(NamedTuple):
+    """How a sample becomes tokens."""
+
+    choice: Choice
+    field: str
+    is_text: bool
+    windows: bool
+
+
+class Indexed(BaseModel):
+    shard: Shard | None  # None if the tar has only blank documents
+    has_eos: bool
+
+
+class ForeignCorpus(Corpus):
+    """Its index gives whole members, and a shard's `file` and `index` are full paths."""
+
+    index_rows = 4
+
+    def __init__(self, name: str, lanes: int, shards: dict[str, Shard], reading: Reading, tokenizer: Tokenizer) -> None:
+        # The same members can be read in several ways, so the way is part of what a checkpoint records.
+        way = zlib.crc32(repr((reading.field, reading.windows)).encode())
+        fields = {"tokenizer": tokenizer._asdict(), "shards": list(shards.values()), "reading": way}
+        super().__init__(name, lanes, Manifest.model_validate(fields))
+        self.reading, self.tokenizer = reading, tokenizer
+        self.windows, self.tokenises = reading.windows, reading.is_text
+        self.is_remote = any(is_url(shard.file) for shard in shards.values())
+        self._tars = {shard.index: tar for tar, shard in shards.items()}
+
+    def path_of(self, shard: Shard) -> str:
+        return shard.file
+
+    def name_of(self, shard: Shard) -> str:
+        return self._tars[shard.index]
+
+    def index_path_of(self, shard: Shard) -> str:
+        return shard.index
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return self.tokenizer.files
+
+    def documents(self, span: int) -> list[Document]:
+        located = self.locate(span)
+        records = [Record(located.shard.file, self.reading.choice.kind, data) for data in self.checked(located)]
+        if self.tokenises:
+            return list(self.tokenizer.encode([decode_text(record, self.reading.field) for record in records]))
+        return [_ids(record, self.reading, self.tokenizer.eos_id) for record in records]
+
+    def _sizes_and_crcs(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
+        return span.columns[SIZE], span.columns[CRC] ^ span.columns[END]
+
+    def _long(self, path: str, offset: int, end: int) -> bytes:
+        return read_range(path, offset, end)
+
+
+def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokenizer_name: str | None) -> Corpus:
+    choice, first = first_documents(tars, source.member, source.field)
+    arrays = [document for document in first if not isinstance(document, str)]
+    if not (stated := source.tokenizer or tokenizer_name):
+        what = "token ids, and no manifest says whose" if arrays else "text"
+        raise UserError(f"the shards in {name} hold {what}; name the tokenizer with data.tokenizer, or --tokenizer")
+    if source.windows and not arrays:
+        raise UserError(f"`windows` is for token ids, and the shards in {name} hold text")
+    tokenizer = load_tokenizer(stated, source.eos)
+    windows = _are_windows(arrays, tokenizer.eos_id) if source.windows is None else source.windows
+    reading = Reading(choice, source.field, not arrays, windows)
+    indexed = _indexes(tars, reading, tokenizer)
+    if not (shards := {tar.path: one.shard for tar, one in zip(tars, indexed, strict=True) if one.shard}):
+        raise UserError(f"the shards in {name} hold only empty documents")
+    corpus = ForeignCorpus(name, lanes, shards, reading, tokenizer)
+    suspect = windows and corpus.manifest.tokens > TOKENS_WITHOUT_EOS and not any(one.has_eos for one in indexed)
+    if suspect and source.windows is None:
+        raise UserError(
+            f"no window in {name} holds {tokenizer.eos_id}, the EOS of {tokenizer.name}, so these are probably "
+            "another tokenizer's ids. If they are not, set the source's `eos`, or `windows`"
+        )
+    return corpus
+
+
+def _are_windows(arrays: list[np.ndarray], eos: int) -> bool:
+    """Documents have no EOS inside, and are of one length only when padded."""
+    arrays = [ids for ids in arrays if len(ids)]
+    one_length = len(arrays) > 1 and len({len(ids) for ids in arrays}) == 1
+    padded = 2 * sum(int(ids[-1]) == eos for ids in arrays) > len(arrays)
+    return (one_length and not padded) or any((_trimmed(ids, eos) == eos).any() for ids in arrays)
+
+
+def _trimmed(ids: np.ndarray, eos: int) -> np.ndarray:
+    if len(ids) and eos in (int(ids[0]), int(ids[-1])):
+        body = np.flatnonzero(ids != eos)
+        return ids[body[0] : body[-1] + 1] if len(body) else ids[:0]
+    return ids
+
+
+def _ids(record: Record, reading: Reading, eos: int) -> np.ndarray:
+    if isinstance(ids := decode(record, reading.field), str):
+        raise BadRecord(f"{record.where}: holds text, where other samples hold token ids")
+    return ids if reading.windows else _trimmed(ids, eos)
+
+
+def _indexes(tars: list[File], reading: Reading, tokenizer: Tokenizer) -> list[Indexed]:
+    """Each tar's is kept as soon as it is made, so an interruption loses little."""
+    cache = cache_folder()
+    stems = {tar: cache / digest(VERSION, tar, reading, tokenizer.fingerprint, tokenizer.eos_id) for tar in tars}
+    known = {tar: _cached(stem) for tar, stem in stems.items()}
+    if new := [(tar, stems[tar]) for tar in tars if known[tar] is None]:
+        size = sum(tar.size for tar, _ in new)
+        logging.getLogger(__name__).warning(f"indexing {len(new):,} tars, {size / 2**20:,.0f} MiB, once, into {cache}")
+        with (
+            closing(Workers(partial(_index, reading, tokenizer), min(len(new), worker_count(size)))) as workers,
+            tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar,
+        ):
+            for (tar, _), indexed in zip(new, workers.map(new), strict=True):
+                known[tar] = indexed
+                bar.update(tar.size)
+    return [indexed for indexed in known.values() if indexed]
+
+
+def _cached(stem: Path) -> Indexed | None:
+    try:
+        indexed = Indexed.model_validate_json(stem.with_suffix(".json").read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+    files = [indexed.shard.index, indexed.shard.file] if indexed.shard else []
+    in_cache = [file for file in files if Path(file).name.startswith(stem.name)]
+    return indexed if all(Path(file).parent == stem.parent and Path(file).exists() for file in in_cache) else None
+
+
+def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> Indexed:
+    """A compressed tar allows no ranged read, so its documents' members are copied out, end to end."""
+    (tar, stem), columns, tokens, copied = task, array("q"), 0, 0
+    counter, copy_path = _Counter(reading, tokenizer), stem.with_suffix(".members")
+    with writing(copy_path) if tar.compression else nullcontext() as copy:
+        for *_, offset, record in documents_in(tar, reading.choice, reading.field):
+            if count := counter.count(record):
+                tokens += count
+                # With the count mixed in, the CRC also tells of damage to that.
+                columns.extend((copied if copy else offset, tokens, zlib.crc32(record.data) ^ tokens, len(record.data)))
+                copied += copy.write(record.data) if copy else 0
+    index, index_path, shard = index_of(columns, ForeignCorpus.index_rows), stem.with_suffix(".index.npy"), None
+    if tokens:
+        with writing(index_path) as file:
+            np.save(file, index)
+        path, size = (str(copy_path), copied) if tar.compression else (tar.path, tar.size)
+        counts = {"bytes": size, "documents": index.shape[1], "tokens": tokens}
+        shard = Shard(file=path, index=str(index_path), index_crc32=zlib.crc32(index.data), **counts)
+    indexed = Indexed(shard=shard, has_eos=counter.has_eos)
+    write_whole(stem.with_suffix(".json"), indexed.model_dump_json().encode())
+    return indexed
+
+
+class _Counter:
+    """Checks one shard's records, and counts the tokens that a lane will get from each: 0 from a blank one."""
+
+    def __init__(self, reading: Reading, tokenizer: Tokenizer) -> None:
+        self.reading, self.tokenizer, self.has_eos = reading, tokenizer, False
+        self._seen = self._sampled = self._sampled_tokens = 0
+
+    def count(self, record: Record) -> int:
+        if self.reading.is_text:
+            return self._estimate(text) + 1 if (text := decode_text(record, self.reading.field)).strip() else 0
+        eos, size = self.tokenizer.eos_id, self.tokenizer.vocab_size
+        if not len(ids := _ids(record, self.reading, eos)):
+            return 0
+        if wrong := [one for one in (int(ids.min()), int(ids.max())) if not 0 <= one < size]:
+            raise BadRecord(f"{record.where}: holds the id {wrong[0]}, and {self.tokenizer.name} has {size} tokens")
+        self.has_eos |= bool((ids == eos).any())
+        if self.has_eos and not self.reading.windows:
+            raise BadRecord(f"{record.where}: has an EOS inside, so it is no one document; set the source's `windows`")
+        return len(ids) + (not self.reading.windows)
+
+    def _estimate(self, text: str) -> int:
+        """Tokenising it all would take as long as sharding it."""
+        self._seen += len(text)
+        if self._sampled < SAMPLE_CHARACTERS + SAMPLE_SHARE * self._seen:
+            count = len(self.tokenizer.encode([sample := text[:SAMPLE_CHARACTERS]])[0])
+            self._sampled, self._sampled_tokens = self._sampled + len(sample), self._sampled_tokens + count
+            return count * len(text) // len(sample)
+        return round(len(text) * self._sampled_tokens / self._sampled)

@@ -1,0 +1,85 @@
+"""The files that paths, URLs, folders, globs and brace patterns name."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+from braceexpand import braceexpand
+
+from longcarry.configs.data import is_url, without_credentials
+from longcarry.configs.errors import UserError
+from longcarry.data import remote
+from longcarry.data.storage import File
+
+MAX_EXPANSION = 1_000_000
+
+
+class NoMatch(UserError):
+    pass
+
+
+def find_files(inputs: Sequence[str]) -> list[File]:
+    """Each once, and sorted, so that every way to name them gives the same list. Hidden files must be named."""
+    patterns = [pattern for given in inputs for pattern in _expand(given)]
+    found = [file for pattern in patterns if not is_url(pattern) for file in _matches(pattern)]
+    with ThreadPoolExecutor(remote.CONNECTIONS) as threads:
+        found += [file for files in threads.map(_matches, filter(is_url, patterns)) for file in files]
+    once: dict[str, File] = {}
+    for file in sorted(found, key=lambda file: file.path.split("/")):
+        once.setdefault(file.path if is_url(file.path) else os.path.realpath(file.path), file)
+    return list(once.values())
+
+
+def _expand(given: str) -> list[str]:
+    try:
+        given = without_credentials(given) if is_url(given) else os.path.expanduser(given)  # noqa: PTH111
+        literal = os.path.lexists(given)
+        patterns = [given] if literal else list(islice(braceexpand(given, escape=False), MAX_EXPANSION + 1))
+    except ValueError as error:  # also of unbalanced braces
+        raise UserError(str(error)) from None
+    if len(patterns) > MAX_EXPANSION:
+        raise UserError(f"{given} stands for more than {MAX_EXPANSION:,} names; give a folder or a glob")
+    return patterns
+
+
+def _matches(pattern: str) -> list[File]:
+    if not (files := _remote(pattern.rstrip("/")) if is_url(pattern) else _local(pattern)):
+        raise NoMatch(f"{pattern} matches no file")
+    return files
+
+
+def _local(pattern: str) -> list[File]:
+    matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    return [file for match in matches for file in _files_in(Path(match).absolute())]
+
+
+def _files_in(path: Path) -> Iterator[File]:
+    if path.is_dir():
+        yield from (file for child in path.iterdir() if not child.name.startswith(".") for file in _files_in(child))
+    elif path.is_file():
+        yield File.at(str(path))
+    else:
+        raise UserError(f"{path} is a broken link, a pipe or a device; only files can be read")
+
+
+def _remote(pattern: str) -> list[File]:
+    """From one recursive listing: fsspec's own glob passes over a folder that fails to answer."""
+    from fsspec.utils import glob_translate
+
+    protocol, _, path = pattern.partition("://")
+    root = re.sub(r"/[^/]*[*\[].*", "", path)
+    try:
+        if protocol.startswith("http"):
+            if "*" in path:
+                raise UserError(f"{pattern}: a web server lists no files; name them, as in shard-{{000..127}}.tar")
+            return [File.at(pattern)]
+        listing = remote.ask(pattern, lambda system: system.find(f"{protocol}://{root}", detail=True))
+    except remote.Unavailable as error:
+        raise NoMatch(str(error)) from None
+    wanted = re.compile(f"{glob_translate(path)}|{glob_translate(f'{path}/**')}")
+    visible = (name for name in listing if "/." not in name[len(root) :] and not name.endswith("/"))
+    return [File.described(f"{protocol}://{name}", listing[name]) for name in visible if wanted.match(name)]

@@ -1,0 +1,66 @@
+"""Any stretch of a lane, as text."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from longcarry.data.batches import pack
+from longcarry.data.corpus import Corpus
+from longcarry.data.lanes import MASKED, Cursor, Lane
+from longcarry.data.mixture import Mixture
+from longcarry.data.shuffle import permutation
+from longcarry.data.tokenizer import Tokenizer
+
+LaneOf = Callable[..., Lane]  # from a mixture, and a `cursor`
+NOT_PRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f⟦⟧]")
+
+
+class Outline(Corpus):
+    """Documents of the right lengths and no content, from the index alone."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.__dict__ = corpus.__dict__ | {"is_remote": False, "locate": corpus.locate}
+
+    def documents(self, span: int) -> list:
+        return [range(tokens - (not self.windows)) for tokens in self.locate(span).tokens.tolist()]
+
+
+def cursor_after(mixture: Mixture, lane_of: LaneOf, cursor: Cursor | None, tokens: int) -> Cursor:
+    """Only text has to be read for that."""
+    parts = (part if part.corpus.tokenises else part._replace(corpus=Outline(part.corpus)) for part in mixture.parts)
+    lane = lane_of(Mixture(tuple(parts)), cursor=cursor)
+    for _ in lane.advance(tokens):
+        pass
+    return lane.cursor
+
+
+def transcript(mixture: Mixture, lane_of: LaneOf, cursor: Cursor, tokens: int, tokenizer: Tokenizer) -> str:
+    """What the packer gives from the cursor on. Marks are in ⟦brackets⟧, which the text never holds unescaped."""
+    (ids,), (starts,), (targets,) = pack([lane_of(mixture, cursor=cursor)], 1, tokens)
+    origins, shown = dict(_origins(mixture, lane_of(mixture, cursor=cursor), tokens)), []
+    for begin, end in pairwise([*sorted({0, *np.flatnonzero(starts).tolist()}), tokens]):
+        opening = "start" if starts[begin] else "continued"
+        shown.append(f"⟦{opening}: {origins[begin]}⟧" if begin in origins else f"⟦{opening}⟧")
+        closed = int(ids[end - 1] == tokenizer.eos_id)
+        text = tokenizer.decode(ids[begin : end - closed].tolist())
+        shown.append(NOT_PRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text))
+        shown.append("⟦EOS⟧" * closed + "⟦masked⟧" * int(targets[end - 1] == MASKED) + "\n")
+    return "".join(shown)
+
+
+def _origins(mixture: Mixture, lane: Lane, tokens: int) -> Iterator[tuple[int, str]]:
+    """Where each piece lies in the stretch, and where it came from."""
+    position = 0
+    for walk, _, token, count in lane.advance(tokens):
+        dealt = walk.dealt(walk.place.span)
+        assert dealt is not None
+        span, ended = walk.corpus.locate(dealt[0]), not walk.place.token
+        number = span.first + permutation(len(span.tokens), dealt[1])[walk.place.document - ended]
+        source, unit = mixture.parts[lane.walks.index(walk)].name, "window" if walk.corpus.windows else "document"
+        yield (
+            position,
+            f"{source}, {walk.corpus.name_of(span.shard)}, {unit} {number}" + f", token {token}" * (token > 0),
+        )
+        position += count
