@@ -1,0 +1,214 @@
+"""Time the data path beside its peers, in one run: `python -m benchmarks.data [--datatrove PYTHON]`."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+
+from longcarry.configs.data import DataConfig, Source
+from longcarry.data.batches import batches
+from longcarry.data.corpus import Corpus
+from longcarry.data.documents import read_documents
+from longcarry.data.lanes import Cursor, Place
+from longcarry.data.layout import deal
+from longcarry.data.listing import find_files
+from longcarry.data.manifest import Manifest
+from longcarry.data.mixture import Mixture
+from longcarry.data.sources import open_source
+from longcarry.data.tokenizer import BYTES, SPEC, load_tokenizer
+from longcarry.data.writer import write_shards
+
+LONGCARRY = Path(sys.executable).with_name("longcarry")
+DATA = DataConfig(train="-", lanes=8, chunk=8192)
+DOCUMENT_TOKENS, DOCUMENT_CHARACTERS, CORES = 665, 2700, len(os.sched_getaffinity(0))
+
+DATATROVE = """
+import sys
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.tokens import DocumentTokenizer
+folder, tokenizer, out, tasks = sys.argv[1:]
+steps = [JsonlReader(folder), DocumentTokenizer(out, tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)]
+LocalPipelineExecutor(steps, tasks=int(tasks), logging_dir=out + "/logs", start_method="fork").run()
+"""
+BATCHES = """
+import json, pathlib, sys, time, tokenizers
+tokenizer = tokenizers.Tokenizer.from_file(sys.argv[2])
+texts = [json.loads(line)["text"] for file in pathlib.Path(sys.argv[1]).iterdir() for line in file.open()]
+began = time.perf_counter()
+for first in range(0, len(texts), 1000):
+    [encoding.ids for encoding in tokenizer.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)]
+print(time.perf_counter() - began)
+"""
+
+
+def seconds(function: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
+    began = clock()
+    function()
+    return clock() - began
+
+
+def medians(rounds: int, *timers: Callable[[], float]) -> list[float]:
+    """Interleaved, so that a busy machine slows all alike."""
+    return [statistics.median(column) for column in zip(*([t() for t in timers] for _ in range(rounds)), strict=True)]
+
+
+def run(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+
+
+def show(what: str, figure: str, ratio: float | None = None) -> None:
+    print(f"{what:<58}{figure:>20}{'' if ratio is None else f'{ratio:.2f}':>8}", flush=True)
+
+
+def token_shards(folder: Path, documents: int) -> Path:
+    ids, lengths = np.arange(2**16) % 256, np.random.default_rng(0).geometric(1 / DOCUMENT_TOKENS, documents)
+    write_shards((ids[:length] for length in lengths), folder, BYTES, shard_tokens=2_000_000)
+    return folder
+
+
+def read(folder: Path, steps: int, cursors: dict[int, Cursor] | None = None) -> None:
+    corpus = open_source(Source(path=str(folder)), DATA.lanes, BYTES.name)
+    for _ in islice(batches(Mixture.of(corpus), DATA, 0, deal(DATA.lanes, DATA.lanes, 0, 1), cursors or {}), steps):
+        pass
+
+
+def reading(folder: Path, foreign: Path) -> None:
+    import webdataset
+
+    manifest = Manifest.read(folder)
+    tars, steps = [folder / shard.file for shard in manifest.shards], manifest.tokens // DATA.tokens_per_step
+    foreign.mkdir()
+    for tar in tars:
+        (foreign / tar.name).hardlink_to(tar)
+    read(foreign, 1)  # which indexes them
+    readers = {
+        "webdataset, decoding": lambda: sum(
+            1 for _ in webdataset.WebDataset(list(map(str, tars)), shardshuffle=False).decode()
+        ),
+        "lanes: shuffled, checked and packed": partial(read, folder, steps),
+        "the same tars as another tool's, without their manifest": partial(read, foreign, steps),
+    }
+    times = medians(3, *(partial(seconds, reader, time.process_time) for reader in readers.values()))
+    for what, taken in zip(readers, times, strict=True):
+        show(what, f"{manifest.tokens / taken:,.0f} tokens/s", times[0] / taken)
+
+
+def resuming(folder: Path) -> None:
+    late = dict.fromkeys(range(DATA.lanes), (Place(span=10**7, document=3, taken=10**7 * 2**15),))
+    first, later = medians(9, *(partial(seconds, partial(read, folder, 1, cursors)) for cursors in ({}, late)))
+    show("opening the shards and reading step 1", f"{first * 1000:.1f} ms")
+    show("the same, resuming after 40 million steps", f"{later * 1000:.1f} ms", later / first)
+
+
+def _peak(function: Callable[[], object]) -> float:
+    function()
+    return (
+        next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
+        / 1024
+    )
+
+
+def peak_mib(function: Callable[[], object]) -> float:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak, function).result()
+
+
+def shard_here(text: Path, out: Path, tokenizer: object) -> None:
+    from longcarry.launch.cli import main
+
+    with redirect_stdout(None):
+        main(["shard", str(text), f"--out={out}", f"--tokenizer={tokenizer}", "--workers=1", "--shuffle"])
+
+
+def memory(small: Path, large: Path, texts: Path, scratch: Path) -> None:
+    epochs = [
+        partial(read, folder, Corpus(folder, 1).manifest.tokens // DATA.tokens_per_step) for folder in (small, large)
+    ]
+    (tenfold := scratch / "tenfold.jsonl").write_bytes(10 * (texts / "0.jsonl").read_bytes())
+    sharding = [partial(shard_here, file, scratch / file.stem, "bytes") for file in (texts / "0.jsonl", tenfold)]
+    for what, functions in (("reading an epoch", epochs), ("sharding", sharding)):
+        once, ten_times = map(peak_mib, functions)
+        show(f"peak memory, {what}", f"{once:,.0f} MiB")
+        show("the same, of ten times the corpus", f"{ten_times:,.0f} MiB", ten_times / once)
+    (book := scratch / "book.txt").write_text("a long document. " * (10**8 // 17))
+    show(
+        "peak memory, sharding one document of 100 MB",
+        f"{peak_mib(partial(shard_here, book, scratch / 'book', 'bytes')):,.0f} MiB",
+    )
+    show("peak memory, 8 lanes in that document", f"{peak_mib(partial(read, scratch / 'book', 200)):,.0f} MiB")
+
+
+def write_texts(folder: Path, source: str, megabytes: int) -> Path:
+    """Web-sized documents cut from real text, which is repeated if it is too short, in one file a core."""
+    texts = (text for file in find_files([source]) for text in read_documents(Path(file.path)))
+    pieces = (text[at : at + DOCUMENT_CHARACTERS] for text in texts for at in range(0, len(text), DOCUMENT_CHARACTERS))
+    lines, count = (
+        cycle(json.dumps({"text": piece}) + "\n" for piece in pieces),
+        megabytes * 10**6 // DOCUMENT_CHARACTERS,
+    )
+    folder.mkdir()
+    for number in range(CORES):
+        (folder / f"{number}.jsonl").write_text("".join(islice(lines, count)))
+    return folder
+
+
+def sharding(texts: Path, scratch: Path, name: str, datatrove: str | None, rounds: int) -> None:
+    (spec := scratch / SPEC).write_bytes(load_tokenizer(name).files[SPEC])
+    outs = (scratch / f"out-{number}" for number in range(10**6))
+    timers = {
+        "the tokenizer's batches, from memory, without start-up": lambda: float(
+            run(sys.executable, "-c", BATCHES, texts, spec)
+        ),
+        "longcarry shard, the whole command": lambda: seconds(
+            partial(run, LONGCARRY, "shard", texts, "--tokenizer", scratch, "--out", next(outs))
+        ),
+    }
+    if datatrove:
+        timers["datatrove, a task a core, the whole command"] = lambda: seconds(
+            partial(
+                run, "env", "TOKENIZERS_PARALLELISM=false", datatrove, "-c", DATATROVE, texts, spec, next(outs), CORES
+            )
+        )
+    times = medians(rounds, *timers.values())
+    tokens = Manifest.read(scratch / "out-0").tokens
+    for what, taken in zip(timers, times, strict=True):
+        show(what, f"{tokens / taken:,.0f} tokens/s", times[0] / taken)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", default=f"{sysconfig.get_path('stdlib')}/*.py", help="text files to shard")
+    parser.add_argument("--megabytes", type=int, default=40, help="of that text, for each core")
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--datatrove", metavar="PYTHON", help="an interpreter that has datatrove and orjson")
+    parser.add_argument("--rounds", type=int, default=1, help="of sharding")
+    options = parser.parse_args()
+    print(f"{CORES} cores\n{'':<78}{'ratio':>8}")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        os.environ["LONGCARRY_CACHE"] = str(scratch / "cache")
+        small, large = token_shards(scratch / "small", 15_000), token_shards(scratch / "large", 150_000)
+        texts = write_texts(scratch / "texts", options.text, options.megabytes)
+        reading(small, scratch / "foreign")
+        resuming(large)
+        memory(small, large, texts, scratch)
+        sharding(texts, scratch, options.tokenizer, options.datatrove, options.rounds)
+
+
+if __name__ == "__main__":
+    main()
