@@ -7,14 +7,12 @@ The same command goes on after an interruption.
 
 import argparse
 import json
-import os
 import resource
-import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
-LONGCARRY = [sys.executable, "-c", "from longcarry.launch.cli import main; main()"]
+from benchmarks.runs import longcarry, train
+
 LEAST_BYTES, VOCABULARY, SEEDS = 16_384, 1024, (0, 1, 2)
 SHAPE = f"""
     model.vocab_size={VOCABULARY} model.hidden_size=64 model.intermediate_size=192 model.num_attention_heads=2
@@ -34,15 +32,13 @@ VARIANTS = {
 }
 
 
-def train(shards: Path, run_dir: Path, options: str, seed: int) -> dict[str, float]:
+def result_of(shards: Path, run_dir: Path, options: str, seed: int) -> dict[str, float]:
     """On one thread. The time is the processor's, start-up included, so that other work does not count."""
     if not (result := run_dir / "result.json").exists():
-        paths = [f"run_dir={run_dir}", f"data.train={shards}", f"data.validation={shards}/validation"]
-        command = [*LONGCARRY, "train", "tiny", *paths, *SHAPE.split(), *options.split(), f"seed={seed}"]
+        data = [f"data.train={shards}", f"data.validation={shards}/validation"]
         before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        last = train("tiny", run_dir, *data, *SHAPE.split(), *options.split(), f"seed={seed}", threads=1)[-1]
         seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
-        last = json.loads((run_dir / "metrics.jsonl").read_text().splitlines()[-1])
         result.write_text(json.dumps(last | {"seconds": seconds}))
     return json.loads(result.read_text())
 
@@ -54,12 +50,11 @@ def main() -> None:
     options = parser.parse_args()
     if not ((shards := options.out / "shards") / "manifest.json").exists():
         files = sorted(file for file in options.documents.rglob("*.txt") if file.stat().st_size >= LEAST_BYTES)
-        how = ["--train-tokenizer", str(VOCABULARY), "--held-out", "0.1"]
-        subprocess.run([*LONGCARRY, "shard", *files, "--out", shards, *how], check=True)
+        longcarry("shard", *files, "--out", shards, "--train-tokenizer", VOCABULARY, "--held-out", 0.1)
     results: dict[str, list[dict[str, float]]] = {name: [] for name in VARIANTS}
     for seed in SEEDS:
         for name, variant in VARIANTS.items():
-            results[name].append(train(shards, options.out / f"{name} {seed}", variant, seed))
+            results[name].append(result_of(shards, options.out / f"{name} {seed}", variant, seed))
             print(f"seed {seed}, {name}: {results[name][-1]['val_bits_per_byte']:.4f}", flush=True)
     print("\n| variant | bits a byte | memory gain, nats | seconds |\n|---|---|---|---|")
     for name, runs in results.items():
