@@ -49,11 +49,9 @@ def cost(out: Path) -> None:
     print(f"8 chunks a step: exact takes {rates[0] / rates[1]:.2f} times the time of detached")
     one, many = run("detached", 1, 3)[-1], run("exact", CHUNKS, 1)[-1]
     stored = CHUNKS * sum(x.nbytes for x in State.zeros(load_config("small").model, 1).tensors().values()) / 2**30
-    print(
-        f"{CHUNKS} chunks a step: {many['tokens_per_s']:,.0f} tokens/s, and {many['peak_memory_gib']:.2f} GiB, of which "
-        f"{stored:.2f} are stored states; the rest is {(many['peak_memory_gib'] - stored) / one['peak_memory_gib']:.2f} "
-        f"times the {one['peak_memory_gib']:.2f} GiB of one chunk"
-    )
+    peak, least = many["peak_memory_gib"], one["peak_memory_gib"]
+    print(f"{CHUNKS} chunks a step: {many['tokens_per_s']:,.0f} tokens/s, {peak:.2f} GiB, {stored:.2f} of them states")
+    print(f"the rest is {(peak - stored) / least:.2f} times the {least:.2f} GiB of one chunk")
 
 
 if __name__ == "__main__":

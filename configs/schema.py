@@ -106,6 +106,7 @@ class TrainConfig(Section):
     compile: bool | None = None
     kernels: Literal["triton", "portable"] | None = None
     activation_checkpointing: bool = False
+    profile: tuple[PositiveInt, ...] = ()
     skip_spikes: PositiveFloat | None = None
     max_skipped_steps: NonNegativeInt = 10
     hang_minutes: PositiveFloat = 30.0

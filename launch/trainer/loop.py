@@ -2,9 +2,11 @@
 
 import signal
 import time
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+
+from torch.profiler import profile
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
@@ -14,7 +16,7 @@ from longcarry.data.mixture import Mixture
 from longcarry.launch.evaluation.tokenizer import tokenizer_of
 from longcarry.launch.plan import summary
 from longcarry.launch.trainer import run_folder
-from longcarry.launch.trainer.checkpoint_format import Record
+from longcarry.launch.trainer.checkpoint_format import Record, folder_name
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.kernel_choice import choose_execution
@@ -93,7 +95,8 @@ class Run:
             began = time.perf_counter()
             batch = next(stream)
             waited = time.perf_counter() - began
-            values = take_step(engine, self.layout, batch, progress)
+            with self._profiled(progress.step + 1):
+                values = take_step(engine, self.layout, batch, progress)
             step, last = progress.step, progress.step == end
             self.monitor.log(engine, progress, values, time.perf_counter() - began, waited, last)
 
@@ -110,6 +113,12 @@ class Run:
                 if stop or step == config.train.steps:
                     engine.ranks.first_says(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
                 return stop
+
+    def _profiled(self, step: int) -> AbstractContextManager[object]:
+        if not (self.engine.ranks.is_first and step in self.engine.config.train.profile):
+            return nullcontext()
+        path = self.folder / f"profile-{folder_name(step)}.json.gz"
+        return profile(record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)))
 
     def _stop_request(self) -> int:
         ranks = self.engine.ranks

@@ -62,7 +62,7 @@ def test_a_short_fault_campaign(tmp_path):
 def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(config_file, original, copy, file):
     path = copy / "checkpoints/step-00000006" / file
     data = path.read_bytes()
-    path.write_bytes(data.replace(b'"updates": 6', b'"updates": 7') if "json" in file else data[:-1] + b"!")
+    path.write_bytes(data.replace(b'"backbone": 6', b'"backbone": 7') if "json" in file else data[:-1] + b"!")
     job = try_to_train(config_file, copy, ranks=2)
     assert f"{path} is damaged" in job.output and "resuming from" in job.output and not job.failed
     assert saved(copy) == ["damaged-step-00000006", "step-00000003", "step-00000006"]

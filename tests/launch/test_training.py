@@ -1,5 +1,6 @@
 """Whole runs of `longcarry train`."""
 
+import gzip
 import json
 import math
 import shutil
@@ -22,7 +23,7 @@ from tests.runs import counting_documents
 @pytest.fixture(scope="module")
 def finished(config_file, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("finished")
-    options = ["log.peak_tflops=0.1", "checkpoint.every=2", "checkpoint.keep=2"]
+    options = ["log.peak_tflops=0.1", "checkpoint.every=2", "checkpoint.keep=2", "train.profile=[2]"]
     job = try_to_train(config_file, run_dir, *options, ranks=2)
     assert not job.failed, job.output
     return run_dir, job.output
@@ -116,6 +117,13 @@ def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, co
     assert column(lines, "tokens") == [160 * step for step in column(lines, "step")]
     assert lines[-1]["val_tokens"] == Manifest.read(config_file.parent / "validation").tokens
     assert lines[-1]["val_loss"] < lines[2]["val_loss"]
+
+
+def test_the_chosen_step_is_profiled(finished):
+    (trace,) = finished[0].glob("profile-*")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    assert trace.name == "profile-step-00000002.json.gz"
+    assert sum(event["name"] == "longcarry::window_attention_backward" for event in events) == 4  # layers × chunks
 
 
 def test_the_log_is_short_and_plain(finished):
