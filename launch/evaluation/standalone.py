@@ -14,7 +14,6 @@ from longcarry.data.sources import open_source
 from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.launch.evaluation.reader import Reader
 from longcarry.launch.evaluation.report import evaluate
-from longcarry.launch.evaluation.tokenizer import tokenizer_of
 from longcarry.launch.saved import Saved, find_model
 from longcarry.launch.trainer.kernel_choice import verified
 from longcarry.launch.trainer.ranks import Ranks
@@ -52,7 +51,7 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     usual = [min(math.ceil(config.window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
     reader = Reader(forward, zero_state, config.has_memory, ranks, layout, options.lanes, options.chunk)
     distances = usual if options.recall is None else options.recall
-    report = evaluate(reader, {"": corpus}, tokenizer_of(corpus), options.tokens, distances)
+    report = evaluate(reader, {"": corpus}, corpus.load_tokenizer(), options.tokens, distances)
     if ranks.is_first:
         ranks.say(f"{report.table()}\n\nwriting {out}/eval.json and eval.png")
         what = {"model": str(saved.checkpoint.path) if saved.checkpoint else options.model, "data": options.data}

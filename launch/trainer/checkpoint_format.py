@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
+from longcarry.data.lanes import Cursor, Place
 from longcarry.data.manifest import TokenizerRecord
 
 RECORD = "checkpoint.json"
@@ -28,6 +29,14 @@ class Stream(BaseModel):
     sources: dict[str, SourceRecord]  # in the order of a cursor's rows
     lanes: int
     seed: int
+
+    def carry_over(self, rows: list[list[int]], now: "Stream") -> Cursor:
+        """A lane's saved cursor. In another mixture each source keeps its place, and the shares count from here."""
+        places = [Place(*row) for row in rows]
+        if self == now:
+            return tuple(places)
+        known = {source.fingerprint: place for source, place in zip(self.sources.values(), places, strict=True)}
+        return tuple(known.pop(source.fingerprint, Place())._replace(taken=0) for source in now.sources.values())
 
 
 class Record(BaseModel):

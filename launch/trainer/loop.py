@@ -13,7 +13,6 @@ from longcarry.configs.schema import Config
 from longcarry.data.batches import batches
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
-from longcarry.launch.evaluation.tokenizer import tokenizer_of
 from longcarry.launch.plan import summary
 from longcarry.launch.trainer import run_folder
 from longcarry.launch.trainer.checkpoint_format import Record, folder_name
@@ -44,7 +43,7 @@ def train(config: Config, ranks: Ranks) -> int:
             ranks.say(f"{run_dir} has reached step {step}; raise train.steps, or choose another run_dir")
             return 0
         ranks.first_says(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
-        execution, tokenizer = choose_execution(config, ranks), tokenizer_of(mixture.parts[0].corpus)
+        execution, tokenizer = choose_execution(config, ranks), mixture.parts[0].corpus.load_tokenizer()
         engine = Engine(config, execution, layout.rows, ranks, frozen=step < config.train.frozen_steps)
         ranks.say(summary(config, engine.shapes, ranks.size, ranks.device.type, mixture))
         ranks.say(f"resuming from {checkpoint.path}" if checkpoint else f"starting {run_dir}, which has no checkpoint")

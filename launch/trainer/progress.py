@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from longcarry.data.lanes import Cursor, Place
+from longcarry.data.lanes import Cursor
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream, lane_file, optimizer_file, weight_file
 from longcarry.launch.trainer.engine import Engine
@@ -67,13 +67,14 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
                 engine.put(name, slot, moment)
     progress.step, progress.tokens = record.step, record.tokens
     progress.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
-    if record.stream != stream:  # a branch onto other data
+    if record.stream == stream:
+        progress.recent_losses = list(record.recent_losses)
+    if (record.stream.lanes, record.stream.seed) != (stream.lanes, stream.seed):
         return progress
-    progress.recent_losses = list(record.recent_losses)
     for lanes, state in zip(layout.groups, progress.states, strict=True):
         for row, lane in enumerate(lanes):
             saved = load_file(path / lane_file(lane))
-            progress.cursors[lane] = tuple(Place(*row) for row in saved["cursor"].tolist())
+            progress.cursors[lane] = record.stream.carry_over(saved["cursor"].tolist(), stream)
             for key, view in state.filled(row, int(saved["position"])).items():
                 view.copy_(saved[key])
     return progress

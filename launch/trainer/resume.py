@@ -59,7 +59,9 @@ def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks:
     if found.record.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {found.record.step}; give more than that")
     if changes := list(_stream_changes(found, config, mixture)):
-        ranks.say(f"the lanes start afresh, at the beginning of the data, because {'; '.join(changes)}")
+        same_lanes = (found.record.stream.lanes, found.record.stream.seed) == (config.data.lanes, config.seed)
+        effect = "sources that the checkpoint had go on from their place" if same_lanes else "all data starts afresh"
+        ranks.say(f"{'; '.join(changes)}: {effect}")
     return found
 
 

@@ -115,6 +115,21 @@ def test_two_ranks_then_one_then_four(config_file, tmp_path):
     assert column(moved, *CURVES) == pytest.approx(column(unbroken, *CURVES), rel=1e-4)
 
 
+def test_in_a_branch_onto_another_mixture_a_source_goes_on_from_its_place(config_file, tmp_path):
+    train(config_file, tmp_path / "trunk", "train.steps=3")
+    data = f"data.train={{added: {config_file.parent}/validation, main: {config_file.parent}/train}}"
+    train(config_file, tmp_path / "branch", f"checkpoint.branch_from={tmp_path}/trunk", data, "train.steps=4")
+    for lane in range(5):
+        (then,), (added, now) = (
+            load_file(tmp_path / f"{run}/checkpoints/step-0000000{step}/lanes/00000{lane}.safetensors")[
+                "cursor"
+            ].tolist()
+            for run, step in (("trunk", 3), ("branch", 4))
+        )
+        assert now[:3] >= then[:3] > [0, 0, 0] and added[3] + now[3] == 32
+        assert now[3] or not then[2]  # an open document is finished first
+
+
 def test_a_branch_goes_on_from_any_checkpoint_under_its_own_schedule_and_data(config_file, tmp_path):
     trunk = train(config_file, tmp_path / "trunk")
     branch = f"checkpoint.branch_from={tmp_path}/trunk/checkpoints/step-00000003"
