@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.model.weights import first_weights, parameters_by_part
 
     model, tokenizer = conversion.model, tokenizer_of(source)
-    vocabulary = vocabulary_of(load_recorded(model, tokenizer)) if tokenizer else None
+    vocabulary = vocabulary_of(load_recorded(model, tokenizer))._replace(as_declared=True) if tokenizer else None
     history = "Converted from trained weights, whose logits it keeps within its window. What was added is untrained."
     weight_of = first_weights(model, conversion.seed)
     write_export(options.out, model, weight_of, vocabulary, history, DTYPES[options.precision])

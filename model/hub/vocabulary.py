@@ -1,4 +1,4 @@
-"""A tokenizer's files, in a form from which transformers gives the ids that the model was trained on."""
+"""A tokenizer's files, and the form that they take in an export."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ class Vocabulary(NamedTuple):
     fingerprint: str
     vocab_size: int
     eos_id: int
+    as_declared: bool = False  # transformers is to treat it as it treats the original, and not as the shards did
 
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_str(self.spec.decode())
@@ -29,14 +30,18 @@ class Vocabulary(NamedTuple):
         return [self.eos_id] if turn in (None, self.eos_id) else [self.eos_id, turn]
 
     def exported(self, stock: bool) -> tuple[dict[str, Any], list[Path]]:
-        """tokenizer_config.json, and the code that it names. A model's own class rebuilds a part of tokenizer.json."""
+        """tokenizer_config.json, and the code that it names."""
         eos = self.tokenizer().id_to_token(self.eos_id)
-        settings = {key: value for key, value in self.settings.items() if key != "auto_map"}
-        settings |= {"eos_token": eos, "pad_token": settings.get("pad_token") or eos}
-        if str(settings.get("tokenizer_class")).startswith("Qwen2Tokenizer"):
-            return settings, []
-        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-        if not stock:
+        declared = {key: value for key, value in self.settings.items() if key != "auto_map"}
+        is_qwen2s = str(declared.get("tokenizer_class")).startswith("Qwen2Tokenizer")
+        # A model's own class rebuilds a part of tokenizer.json: GPT-2's drops SmolLM2's splitting of digits.
+        exact = {"eos_token": eos} | ({} if is_qwen2s else {"tokenizer_class": "PreTrainedTokenizerFast"})
+        settings = exact | declared if self.as_declared else declared | exact
+        settings |= {
+            "pad_token": declared.get("pad_token") or eos,
+            "model_input_names": ["input_ids", "attention_mask"],
+        }
+        if is_qwen2s or not stock:
             return settings, []
         # Only this key keeps Qwen2's class away. The code is not run unless trust_remote_code asks for it.
         return settings | {"auto_map": {"AutoTokenizer": [None, f"{PLAIN.stem}.PlainTokenizer"]}}, [PLAIN]

@@ -39,13 +39,15 @@ def longcarry(*arguments):
 
 
 def word_tokenizer(folder, prefix="w"):
-    """With no EOS of its own, and a chat model's declared one."""
+    """It declares a chat model's EOS, and a class that would rebuild it."""
     words = {"<turn>": 0, "<unknown>": 1, "<end>": 2} | {f"{prefix}{n}": n for n in range(3, 60)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unknown>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<turn>"}))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "<turn>", "tokenizer_class": "GPT2Tokenizer"})
+    )
     return folder
 
 
@@ -129,10 +131,10 @@ def test_convert_reports_what_it_adds_and_continues_as_the_original(tmp_path, ca
 
 
 def test_smollm2_from_the_hub_keeps_its_logits_and_its_continuation(tmp_path):
-    name, text = "HuggingFaceTB/SmolLM2-135M", "In 1859, Charles Darwin published a book that argued"
+    name, text = "HuggingFaceTB/SmolLM2-135M", "Books:\n\n1. In 1859, Charles Darwin argued"
     longcarry("convert", name, "--out", tmp_path, "model.dsrn={}", "model.moda.depth_kv_heads=3")
     tokens = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)(text, return_tensors="pt").input_ids
-    assert tokens[0].tolist() == load_tokenizer(name).encode([text])[0].tolist()
+    assert tokens[0].tolist() == AutoTokenizer.from_pretrained(name)(text).input_ids
     options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
     theirs = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).generate(tokens, **options)
     ours = load(tmp_path).generate(tokens, **options)
