@@ -60,4 +60,4 @@ def lay_out_for_decoding(decoder: Decoder) -> Decoder:
     for weight in (*decoder.layers.parameters(), decoder.lm_head.weight):
         if weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 2 and len(weight) > weight.shape[1]:
             weight.data = weight.data.T.contiguous().T
-    return decoder
+    return decoder.eval()
