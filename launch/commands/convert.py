@@ -23,6 +23,8 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.model.weights import first_weights, parameters_by_part
 
     model, tokenizer = conversion.model, tokenizer_of(source)
+    if tokenizer and model.eos_token_id is not None:
+        tokenizer = tokenizer.model_copy(update={"eos_id": model.eos_token_id})
     vocabulary = vocabulary_of(load_recorded(model, tokenizer))._replace(as_declared=True) if tokenizer else None
     history = "Converted from trained weights, whose logits it keeps within its window. What was added is untrained."
     weight_of = first_weights(model, conversion.seed)
