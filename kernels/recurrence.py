@@ -26,17 +26,24 @@ def _sweep(keep: Tensor, total: Tensor) -> Tensor:
     return total
 
 
-@torch.library.custom_op("longcarry::recurrence", mutates_args=())
 def recurrence(keep: Tensor, add: Tensor, first: Tensor) -> Tensor:
     """s_0 = first and s_{t+1} = keep_t s_t + add_t; returns all T + 1 values of s along dimension 1.
 
     `add` is [B, T, ...], `keep` broadcasts to it, and `first` is [B, ...]. Where `keep` is 0 the earlier
     value is dropped, even if it is not finite.
     """
+    if add.shape[1] == 1:  # decoding, where a custom operator's dispatch costs more than the step
+        before = first[:, None]
+        return torch.cat([before, torch.addcmul(add, keep, before.masked_fill(keep == 0, 0))], 1)
+    return _recurrence(keep, add, first)
+
+
+@torch.library.custom_op("longcarry::recurrence", mutates_args=())
+def _recurrence(keep: Tensor, add: Tensor, first: Tensor) -> Tensor:
     return _sweep(torch.cat([torch.zeros_like(keep[:, :1]), keep], 1), torch.cat([first[:, None], add], 1)).contiguous()
 
 
-@recurrence.register_fake
+@_recurrence.register_fake
 def _(keep: Tensor, add: Tensor, first: Tensor) -> Tensor:
     return add.new_empty(add.shape[0], add.shape[1] + 1, *add.shape[2:])
 
@@ -54,4 +61,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
     return d_keep, total[:, 1:], total[:, 0]
 
 
-recurrence.register_autograd(_backward, setup_context=_save)
+_recurrence.register_autograd(_backward, setup_context=_save)

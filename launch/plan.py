@@ -1,7 +1,6 @@
 """What a run will take, worked out from its config."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
@@ -10,16 +9,14 @@ from longcarry.data.mixture import Mixture
 from longcarry.kernels.loss import TILE
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.state import State
-from longcarry.model.weights import part_of
+from longcarry.model.weights import parameters_by_part
 
 Shapes = Mapping[str, Sequence[int]]
 
 
-def summary(config: Config, shapes: Shapes, ranks: int, device: str, mixture: Mixture) -> str:
+def summary(config: Config, ranks: int, device: str, mixture: Mixture) -> str:
     data, train, layout = config.data, config.train, deal(config.data.lanes, config.train.micro_batch, 0, ranks)
-    counts = Counter({"backbone": 0, "DSRN": 0, "MoDA": 0})
-    for name, shape in shapes.items():
-        counts[part_of(name)] += math.prod(shape)
+    counts = parameters_by_part(config.model)
     sources = ""
     for name, corpus, share in mixture.parts:
         epochs = share * data.tokens_through(train.steps) / corpus.manifest.tokens

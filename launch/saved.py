@@ -70,6 +70,18 @@ def tokenizer_of(source: Pretrained) -> TokenizerRecord | None:
     return TokenizerRecord.model_validate(load_tokenizer(_place(source)), from_attributes=True)
 
 
+def check_source(model: ModelConfig, used: TokenizerRecord) -> None:
+    """Fetch the weights that a run starts from, if any. Refuse them if they are faulty or know other ids."""
+    if model.init_from:
+        own = tokenizer_of(read_pretrained(model.init_from))
+        if own and own.fingerprint != used.fingerprint:
+            raise UserError(
+                f"data.train was made with the tokenizer {used.name}, which is not that of {model.init_from}; "
+                f"shard again with --tokenizer {own.name}"
+            )
+        first_weights(model, seed=0)
+
+
 def _place(source: Pretrained) -> str:
     folder = Path(source.name).expanduser()
     return str(folder.absolute()) if folder.is_dir() else source.name

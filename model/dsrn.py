@@ -36,8 +36,10 @@ class Injector(Block):
         g, b_g, sensitivity = F.linear(h, self.W_g), self.b_g.to(wide), F.softplus(self.lambda_.to(wide))
         c, c_last = scan(g, F.linear(h, self.W_m, self.b_m), b_g, starts, c_0, e, sensitivity)
 
-        logit = sample(g) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
         read = F.linear(c, self.W_read)
+        if not self.training:  # decoding, where the statistics would cost as much as the equations
+            return x + read, h_last, c_last, {}
+        logit = sample(g) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
         size = (sample(read).norm(dim=-1) / sample(x).norm(dim=-1)).mean(1)
         return x + read, h_last, c_last, _statistics(sample(h), sample(c), sample(e), logit) | {"read_out": size}
 

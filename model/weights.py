@@ -82,7 +82,7 @@ def shapes_of(model: ModelConfig) -> dict[str, torch.Size]:
 
 
 def parameters_by_part(model: ModelConfig) -> Counter[str]:
-    counts: Counter[str] = Counter()
+    counts = Counter({"backbone": 0, "DSRN": 0, "MoDA": 0})
     for name, shape in shapes_of(model).items():
         counts[part_of(name)] += shape.numel()
     return counts

@@ -147,4 +147,5 @@ attend.register_fake(_forward_outputs)
 attend_backward.register_fake(_backward_outputs)
 attend.register_autograd(_backward, setup_context=_save)
 
-window_attention = WindowAttention(mask=lambda first, carried: first, attend=attend)
+# In a function, because copy.deepcopy of a model fails on a custom operator.
+window_attention = WindowAttention(mask=lambda first, carried: first, attend=lambda *inputs: attend(*inputs))

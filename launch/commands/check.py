@@ -23,20 +23,21 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from longcarry.launch import plan
+    from longcarry.launch.saved import check_source
     from longcarry.launch.trainer.corpora import open_corpora
     from longcarry.launch.trainer.settings import deepspeed_config
     from longcarry.model.audit import TOLERANCE, audit
-    from longcarry.model.decoder import Decoder
+    from longcarry.model.weights import shapes_of
 
     with tempfile.TemporaryDirectory() as scratch:
         mixture, held_out = open_corpora(config, Path(scratch))
         for opened in (*(part.corpus for part in mixture.parts), *held_out.values()):
             for span in {opened.spans * part // 16 for part in range(16)}:
                 opened.read(span)
-    with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in Decoder(config.model).named_parameters()}
+    check_source(config.model, mixture.tokenizer)
+    shapes = shapes_of(config.model)
     memory = plan.memory(config, shapes, ranks) | {"activations, roughly": plan.activations(config, ranks)}
-    print(plan.summary(config, shapes, ranks, "GPUs", mixture))
+    print(plan.summary(config, ranks, "GPUs", mixture))
     if filler := 1 - config.data.lanes / (ranks * len(layout.groups) * layout.rows):
         print(f"filler: {filler:.0%} of all rows; none if data.lanes is a multiple of {ranks * layout.rows}")
     print(f"memory a GPU: {_size(sum(memory.values()))}")

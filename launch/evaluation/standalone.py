@@ -24,6 +24,7 @@ from longcarry.model.state import State
 from longcarry.model.weights import assemble
 
 FURTHEST_BY_DEFAULT = 16_384
+LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole context, grows with the documents
 
 
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
@@ -46,7 +47,9 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
         return model(tokens, starts, state, targets, **how)
 
     def zero_state() -> State:
-        return State.zeros(config, layout.rows, dtype, ranks.device)
+        return (State.zeros if config.window <= LONGEST_HELD_WHOLE else State.for_decoding)(
+            config, layout.rows, dtype, ranks.device
+        )
 
     usual = [min(math.ceil(config.window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
     reader = Reader(forward, zero_state, config.has_memory, ranks, layout, options.lanes, options.chunk)

@@ -14,6 +14,7 @@ from longcarry.data.batches import batches
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
 from longcarry.launch.plan import summary
+from longcarry.launch.saved import check_source
 from longcarry.launch.trainer import run_folder
 from longcarry.launch.trainer.checkpoint_format import Record, folder_name
 from longcarry.launch.trainer.corpora import open_corpora
@@ -43,9 +44,11 @@ def train(config: Config, ranks: Ranks) -> int:
             ranks.say(f"{run_dir} has reached step {step}; raise train.steps, or choose another run_dir")
             return 0
         ranks.first_says(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
+        if checkpoint is None:
+            ranks.first_says(lambda: check_source(config.model, mixture.tokenizer))
         execution, tokenizer = choose_execution(config, ranks), mixture.parts[0].corpus.load_tokenizer()
         engine = Engine(config, execution, layout.rows, ranks, frozen=step < config.train.frozen_steps)
-        ranks.say(summary(config, engine.shapes, ranks.size, ranks.device.type, mixture))
+        ranks.say(summary(config, ranks.size, ranks.device.type, mixture))
         ranks.say(f"resuming from {checkpoint.path}" if checkpoint else f"starting {run_dir}, which has no checkpoint")
         progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
         saver, metrics = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks))), None

@@ -19,7 +19,7 @@ from longcarry.kernels.checks import relative_error
 from longcarry.launch.cli import main
 from longcarry.launch.saved import open_model
 from longcarry.model.decoder import Decoder
-from tests.launch.ranks import train
+from tests.launch.ranks import command, train
 from tests.model.trained import BOTH, SIZES, export, load, logits_of, random_model, random_tokens
 from tests.support import lively, shape
 
@@ -186,3 +186,14 @@ def test_generate_samples_by_its_seed(tmp_path, capfd):
 def test_generate_names_a_mistake(run, arguments, message):
     with pytest.raises(SystemExit, match=message):
         longcarry("generate", run[0], *arguments)
+
+
+def test_shards_that_a_source_cannot_read_are_refused_before_training(config_file, tmp_path):
+    random_model().save_pretrained(source := word_tokenizer(tmp_path / "source"))
+    (source / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
+    config = {"model": {"init_from": str(source)}, "data": {"lanes": 1, "chunk": 8}, "train": {"steps": 1}}
+    (tmp_path / "run.yaml").write_text(json.dumps(config))
+    arguments = [str(tmp_path / "run.yaml"), f"data.train={config_file.parent}/train", f"run_dir={tmp_path}/run"]
+    with pytest.raises(SystemExit, match="the tokenizer bytes, which is not that of"):
+        main(["check", *arguments])
+    assert "the tokenizer bytes, which is not that of" in command(1, "train", *arguments).output
