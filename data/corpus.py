@@ -109,6 +109,8 @@ class Corpus:
                 raise UserError(f"{url} is damaged: it fails its CRC")
             write_whole(copy, content)
         self.index(shard)
+        if not self.is_remote and not Path(self.path_of(shard)).exists():
+            raise UserError(f"{self.path_of(shard)} is missing")
         if (size := File.at(self.path_of(shard)).size) != shard.bytes:
             raise UserError(
                 f"{self.path_of(shard)} is damaged: it has {size} bytes, and the manifest says {shard.bytes}"

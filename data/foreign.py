@@ -23,7 +23,7 @@ from longcarry.data.tokenizer import Tokenizer, load_tokenizer
 from longcarry.data.workers import Workers, worker_count
 from longcarry.data.writer import index_of
 
-SAMPLE_CHARACTERS, SAMPLE_SHARE = 2**16, 0.02  # of a shard's text, what is tokenised to estimate the rest
+COUNTED_IN_FULL, SAMPLE, STRIDE = 2**16, 500, 25_000  # characters of a shard's text, by which its tokens are estimated
 TOKENS_WITHOUT_EOS = 1_000_000  # in windows, more than is plausible
 
 
@@ -183,7 +183,7 @@ class _Counter:
 
     def __init__(self, reading: Reading, tokenizer: Tokenizer) -> None:
         self.reading, self.tokenizer, self.has_eos = reading, tokenizer, False
-        self._seen = self._sampled = self._sampled_tokens = 0
+        self._seen, self._tokens_a_byte = 0, 0.0
 
     def count(self, record: Record) -> int:
         if self.reading.is_text:
@@ -199,10 +199,13 @@ class _Counter:
         return len(ids) + (not self.reading.windows)
 
     def _estimate(self, text: str) -> int:
-        """Tokenising it all would take as long as sharding it."""
-        self._seen += len(text)
-        if self._sampled < SAMPLE_CHARACTERS + SAMPLE_SHARE * self._seen:
-            count = len(self.tokenizer.encode([sample := text[:SAMPLE_CHARACTERS]])[0])
-            self._sampled, self._sampled_tokens = self._sampled + len(sample), self._sampled_tokens + count
-            return count * len(text) // len(sample)
-        return round(len(text) * self._sampled_tokens / self._sampled)
+        """Tokenising it all would take as long as sharding it. A sample stands for the text up to the next."""
+        begin, self._seen = self._seen, self._seen + len(text)
+        if self._seen <= COUNTED_IN_FULL:
+            samples = [text]
+        else:
+            places = (min(at, max(0, len(text) - SAMPLE)) for at in range(-begin % STRIDE, len(text), STRIDE))
+            samples = [text[at : at + SAMPLE] for at in places]
+        if samples:
+            self._tokens_a_byte = sum(map(len, self.tokenizer.encode(samples))) / len("".join(samples).encode())
+        return round(len(text.encode()) * self._tokens_a_byte)

@@ -84,9 +84,10 @@ class Manifest(BaseModel):
         path = f"{folder}/{MANIFEST}"
         try:
             content = read_whole(path)
-            record = json.loads(content)
             if FORMAT.encode() not in content:
+                json.JSONDecoder().raw_decode(content.decode("utf-8-sig").lstrip())  # or else it may be ours, ruined
                 return None
+            record = json.loads(content)
             if record["version"] > VERSION:
                 raise UserError(f"{path} has format version {record['version']}; upgrade longcarry to read it")
             return cls.model_validate(record)

@@ -1,5 +1,6 @@
 """From a source in a config to a corpus."""
 
+import os
 import re
 from pathlib import Path
 
@@ -11,13 +12,15 @@ from longcarry.data.listing import NoMatch, find_files
 from longcarry.data.manifest import HOW_TO_SHARD, UNFINISHED, Manifest
 from longcarry.data.storage import File
 
+PATTERN_OR_TAR = re.compile(r"[*{\[]|\.(tar|tgz|tar\.\w+)$")
+
 
 def open_source(source: Source, lanes: int, tokenizer: str | None) -> Corpus:
     """`tokenizer` is for shards that do not record one. The caller checks that the corpus's own suits the model."""
     paths = [path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute()) for path in source.paths]
     name = paths[0] + ", …" * (len(paths) > 1)
-    may_be_folder = len(paths) == 1 and not (is_url(name) and re.search(r"[*{\[]|\.(tar|tgz|tar\.\w+)$", name))
-    if may_be_folder and (manifest := Manifest.find(name)):
+    may_be_folder = not PATTERN_OR_TAR.search(name) if is_url(name) else os.path.isdir(name)  # noqa: PTH112
+    if len(paths) == 1 and may_be_folder and (manifest := Manifest.find(name)):
         corpus = Corpus(name, lanes, manifest)
     elif own := _own_shards(tars := _find_tars(name, paths), lanes):
         corpus = own
@@ -40,7 +43,7 @@ def _find_tars(name: str, paths: list[str]) -> list[File]:
 
 
 def _require_finished(folder: str) -> None:
-    if not is_url(folder) and Path(folder, UNFINISHED).exists():
+    if os.path.lexists(f"{folder}/{UNFINISHED}"):
         raise UserError(f"{folder} is unfinished; run its `longcarry shard` command again")
 
 

@@ -96,7 +96,8 @@ def test_tars_are_indexed_once_into_the_cache_and_again_when_they_change(tmp_pat
 def test_text_is_tokenised_as_it_is_read_and_its_tokens_are_estimated(tmp_path, monkeypatch):
     many = numbered(1500)
     ours = shard(tmp_path / "ours", json_lines(tmp_path / "a.jsonl", many), "--train-tokenizer=290", tokenizer=None)
-    monkeypatch.setattr(foreign, "SAMPLE_CHARACTERS", 4000)
+    monkeypatch.setattr(foreign, "COUNTED_IN_FULL", 0)
+    monkeypatch.setattr(foreign, "STRIDE", 1000)
     corpus = opened(text_tar(tmp_path / "a.tar", [" ", *many]), tokenizer=ours)
     assert documents(corpus) == documents(ours) and corpus.tokenizer_files() == opened(ours).tokenizer_files()
     assert corpus.manifest.tokens == pytest.approx(opened(ours).manifest.tokens, rel=0.05)
@@ -104,9 +105,10 @@ def test_text_is_tokenised_as_it_is_read_and_its_tokens_are_estimated(tmp_path, 
 
 def test_a_glob_a_brace_pattern_a_folder_and_a_list_resolve_alike(tmp_path):
     tars = [text_tar(tmp_path / f"s-{n:02d}.tar", ALL[:n]) for n in range(3)]  # the first is empty
-    (tmp_path / "manifest.json").write_text('{"made by": "another tool"}')
+    (tmp_path / "manifest.json").write_text('{"made by": "another tool"}\n' * 2)
     ways = [tmp_path, tmp_path / "s-*", tmp_path / "s-{00..02}.tar", tars[::-1]]
-    assert [texts(opened(way)) for way in ways] == [[ALL[0], *ALL[:2]]] * 4
+    ways.append(tmp_path / f"{{{','.join(tar.name for tar in tars * 30)}}}")  # longer than a file's name can be
+    assert [texts(opened(way)) for way in ways] == [[ALL[0], *ALL[:2]]] * 5
     for way, missing in (("t-*", "t-*"), ("s-{00..03}.tar", "s-03.tar")):
         with refused(f"{missing} matches no file"):
             opened(tmp_path / way)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 
 import numpy as np
@@ -192,6 +193,20 @@ def test_damage_is_reported_with_the_shards_name(tmp_path, lines, damage):
     damage(out := shard(tmp_path / "out", lines))
     with pytest.raises(UserError, match=r"shard-000000.*damaged"):
         documents(out)
+
+
+@pytest.mark.parametrize("file", ["shard-000000.tar", "shard-000000.index.npy"])
+def test_a_missing_file_is_found_on_opening(tmp_path, lines, file):
+    (shard(tmp_path / "out", lines) / file).unlink()
+    with pytest.raises(UserError, match=f"{file}.* is missing"):
+        opened(tmp_path / "out")
+
+
+@pytest.mark.parametrize("kept", [0, 10, 160])
+def test_a_cut_manifest_is_not_taken_for_another_tools(tmp_path, lines, kept):
+    os.truncate(shard(tmp_path / "out", lines) / "manifest.json", kept)
+    with pytest.raises(UserError, match=r"manifest\.json is damaged"):
+        opened(tmp_path / "out")
 
 
 def test_a_newer_format_is_refused(tmp_path, lines):
