@@ -37,7 +37,8 @@ DATA = DataConfig(train="-", lanes=8, chunk=8192)
 DOCUMENT_TOKENS, DOCUMENT_CHARACTERS, CORES = 665, 2700, len(os.sched_getaffinity(0))
 
 DATATROVE = """
-import sys
+import os, sys
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.readers import JsonlReader
 from datatrove.pipeline.tokens import DocumentTokenizer
@@ -49,10 +50,10 @@ BATCHES = """
 import json, pathlib, sys, time, tokenizers
 tokenizer = tokenizers.Tokenizer.from_file(sys.argv[2])
 texts = [json.loads(line)["text"] for file in pathlib.Path(sys.argv[1]).iterdir() for line in file.open()]
-began = time.perf_counter()
+began = time.perf_counter(), time.process_time()
 for first in range(0, len(texts), 1000):
     [encoding.ids for encoding in tokenizer.encode_batch_fast(texts[first : first + 1000], add_special_tokens=False)]
-print(time.perf_counter() - began)
+print([time.perf_counter() - began[0], time.process_time() - began[1]])
 """
 
 
@@ -65,10 +66,6 @@ def seconds(function: Callable[[], object], clock: Callable[[], float] = time.pe
 def medians(rounds: int, *timers: Callable[[], float]) -> list[float]:
     """Interleaved, so that a busy machine slows all alike."""
     return [statistics.median(column) for column in zip(*([t() for t in timers] for _ in range(rounds)), strict=True)]
-
-
-def run(*command: object) -> str:
-    return subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
 
 
 def show(what: str, figure: str, ratio: float | None = None) -> None:
@@ -167,27 +164,30 @@ def write_texts(folder: Path, source: str, megabytes: int) -> Path:
     return folder
 
 
+def timed(*command: object) -> tuple[float, float]:
+    """Seconds on the clock and of CPU time: as the command prints them, or else those of all of it."""
+    before = os.times()
+    output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
+    *_, user, system, elapsed = np.subtract(os.times(), before)
+    return json.loads(output) if output.startswith("[") else (elapsed, user + system)
+
+
 def sharding(texts: Path, scratch: Path, name: str, datatrove: str | None, rounds: int) -> None:
     (spec := scratch / SPEC).write_bytes(load_tokenizer(name).files[SPEC])
-    outs = (scratch / f"out-{number}" for number in range(10**6))
-    timers = {
-        "the tokenizer's batches, from memory, without start-up": lambda: float(
-            run(sys.executable, "-c", BATCHES, texts, spec)
-        ),
-        "longcarry shard, the whole command": lambda: seconds(
-            partial(run, LONGCARRY, "shard", texts, "--tokenizer", scratch, "--out", next(outs))
-        ),
-    }
-    if datatrove:
-        timers["datatrove, a task a core, the whole command"] = lambda: seconds(
-            partial(
-                run, "env", "TOKENIZERS_PARALLELISM=false", datatrove, "-c", DATATROVE, texts, spec, next(outs), CORES
-            )
-        )
-    times = medians(rounds, *timers.values())
-    tokens = Manifest.read(scratch / "out-0").tokens
-    for what, taken in zip(timers, times, strict=True):
-        show(what, f"{tokens / taken:,.0f} tokens/s", times[0] / taken)
+    times: dict[str, list[tuple[float, float]]] = {}
+    for out in (scratch / f"out-{number}" for number in range(rounds)):
+        commands: dict[str, list[object]] = {
+            "the tokenizer's batches, without start-up": [sys.executable, "-c", BATCHES, texts, spec],
+            "longcarry shard, the whole command": [LONGCARRY, "shard", texts, "--tokenizer", scratch, "--out", out],
+        }
+        if datatrove:
+            commands["datatrove, a task a core"] = [datatrove, "-c", DATATROVE, texts, spec, f"{out}-peer", CORES]
+        for what, command in commands.items():
+            times.setdefault(what, []).append(timed(*command))
+    tokens, middles = Manifest.read(out).tokens, np.median(list(times.values()), axis=1)
+    for column, clock in enumerate(("", "; CPU time")):
+        for what, taken in zip(times, middles[:, column], strict=True):
+            show(what + clock, f"{tokens / taken:,.0f} tokens/s", middles[0, column] / taken)
 
 
 def main() -> None:

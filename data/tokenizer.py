@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import numpy as np
 import tokenizers
 
@@ -135,10 +136,8 @@ def _declared_eos(files: dict[str, bytes]) -> str | None:
 
 
 def _read(name: str, file: str) -> bytes:
-    from huggingface_hub import hf_hub_download
-
     try:
-        path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
+        path = Path(name, file) if Path(name).is_dir() else Path(huggingface_hub.hf_hub_download(name, file))
         return path.read_bytes()
     except Exception as error:  # the hub's errors share no narrower class across its releases
         raise UserError(

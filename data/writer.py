@@ -1,6 +1,6 @@
 """Write documents as WebDataset shards, with their indexes and manifest.
 
-With `tarfile`'s headers and not webdataset's writer, which imports torch and takes five times as long a document.
+One process writes for all that tokenise, so it goes without webdataset's writer, which is slow and imports torch.
 """
 
 import io
@@ -23,6 +23,7 @@ from longcarry.data.tokenizer import Tokenizer
 
 SHARD_TOKENS = 100_000_000
 BATCH_CHARACTERS = 4_000_000  # enough to keep the tokenizer's threads busy
+BLANK_HEADER = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 NO_DOCUMENT = "the input holds no document with any text"
 
 
@@ -53,14 +54,14 @@ class ShardWriter:
             self._stem = f"{self._prefix}-{len(self.shards):06d}"
             self._file = (self._folder / f"{self._stem}.tar").open("wb", buffering=2**18)
             self._columns, self._bytes, self._tokens = array("q"), 0, 0
-        member, header = tarfile.TarInfo(f"{self._stem}/{len(self._columns) // 3:09d}.npy"), _npy_header(len(ids))
-        member.size, checksum = len(header) + len(ids) * TOKEN.itemsize, 0
-        offset = self._bytes + self._file.write(member.tobuf(tarfile.USTAR_FORMAT) + header)
+        name, header = f"{self._stem}/{len(self._columns) // 3:09d}.npy", _npy_header(len(ids))
+        size, checksum = len(header) + len(ids) * TOKEN.itemsize, 0
+        offset = self._bytes + self._file.write(_tar_header(name.encode(), size) + header)
         for begin in range(0, len(ids), BLOCK):
             block = np.ascontiguousarray(ids[begin : begin + BLOCK], TOKEN).data
             self._file.write(block)
             checksum = zlib.crc32(block, checksum)
-        self._bytes += tarfile.BLOCKSIZE + member.size + self._file.write(bytes(-member.size % tarfile.BLOCKSIZE))
+        self._bytes += tarfile.BLOCKSIZE + size + self._file.write(bytes(-size % tarfile.BLOCKSIZE))
         self._tokens += len(ids) + 1
         self._columns.extend((offset, self._tokens, checksum))
         if self._tokens >= self._shard_tokens:
@@ -80,6 +81,13 @@ class ShardWriter:
 
 def index_of(columns: array, rows: int) -> np.ndarray:
     return np.array(columns, "<i8").reshape(-1, rows).T.copy()
+
+
+def _tar_header(name: bytes, size: int) -> bytes:
+    """What `tarfile` would give, which alone would take half of the writer's time."""
+    octal, blank = b"%011o" % size, BLANK_HEADER
+    checksum = b"%06o" % (int(blank[148:154], 8) + sum(name) + sum(octal) - sum(blank[124:135]))
+    return b"".join((name, blank[len(name) : 124], octal, blank[135:148], checksum, blank[154:]))
 
 
 @lru_cache(8192)

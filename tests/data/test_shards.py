@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import re
+import tarfile
 
 import numpy as np
 import pyarrow
@@ -45,6 +46,8 @@ def test_the_stock_reader_opens_our_shards(tmp_path, lines):
     tars = [str(out / shard.file) for shard in Manifest.read(out).shards]
     samples = list(webdataset.WebDataset(tars, shardshuffle=False).decode())
     assert len(tars) == 2
+    with tarfile.open(tars[0]) as tar:
+        assert (out / tars[0]).read_bytes()[:512] == tar.next().tobuf(tarfile.USTAR_FORMAT)
     assert [bytes(sample["npy"].tolist()).decode() for sample in samples] == texts(out) == TEXTS
 
 
