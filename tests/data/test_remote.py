@@ -5,6 +5,7 @@ import os
 import pickle
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from unittest import mock
 
@@ -106,6 +107,13 @@ def s3(folder, loopback_only):
             client.put_object(Bucket="bucket", Key=key, Body=content)
         yield server
     remote._file_system.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def own_readers():
+    """So that no test's reading ahead takes the next one's faults."""
+    with ThreadPoolExecutor(4) as readers, mock.patch("longcarry.data.lanes._readers", readers):
+        yield
 
 
 @pytest.fixture(params=["web", "s3"])

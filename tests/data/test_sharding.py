@@ -83,10 +83,11 @@ def test_an_interruption_at_any_rename_loses_at_most_one_pile(tmp_path, options)
 
 
 def test_a_killed_command_leaves_no_worker_and_carries_on(tmp_path):
-    file, out = json_lines(tmp_path / "a.jsonl", [text * 20 for text in numbered(4000)]), tmp_path / "out"
-    options = [file, "--shard-tokens=50000"]
+    """It cannot finish first: it names more bad records than a pipe holds, and nobody reads them."""
+    file, out = json_lines(tmp_path / "a.jsonl", [*(text * 200 for text in ALL), *[None] * 3000]), tmp_path / "out"
+    options = [file, "--shard-tokens=500000", "--skip-bad"]
     command = [Path(sys.executable).with_name("longcarry"), "shard", *options, "--out", out, "--tokenizer=bytes"]
-    with subprocess.Popen([*command, "--workers=2"]) as process:
+    with subprocess.Popen([*command, "--workers=2"], stderr=subprocess.PIPE) as process:
         wait_until(lambda: any(out.glob(".partial/*/pile-0.json")), 60, "a pile")
         workers = psutil.Process(process.pid).children()
         process.kill()
