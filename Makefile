@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := configs data kernels launch model
+PEERS := fla-core==0.6.2 liger-kernel==0.8.7
 
 .PHONY: setup demo test lint bench wheels gpu-check
 export PATH := $(BIN):$(PATH)
@@ -29,8 +30,15 @@ lint: setup
 test: lint
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
+# A host with wheels and no .venv is taken to be offline, as for gpu-check. make bench ARGS=--help lists the parts.
+ifeq ($(wildcard .whl .venv/installed),.whl)
+bench:
+	$(PYTHON) -m benchmarks.speed $(ARGS)
+else
 bench: setup
-	"$(BIN)/python" -m benchmarks.cpu
+	"$(BIN)/pip" install --quiet --no-deps $(PEERS)
+	"$(BIN)/python" -m benchmarks.speed $(ARGS)
+endif
 
 # For an offline x86-64 host with Python 3.12, torch, transformers, pyarrow, tensorboard, hypothesis and pytest-xdist.
 HOST := --only-binary :all: --python-version 3.12 $(foreach glibc,_2_28 _2_17 2014,--platform manylinux$(glibc)_x86_64)
@@ -39,7 +47,8 @@ wheels: setup
 	DS_BUILD_OPS=0 "$(BIN)/pip" wheel --quiet --no-deps --wheel-dir .whl deepspeed
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl pydantic
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps braceexpand einops hjson msgpack psutil py-cpuinfo webdataset
+	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps $(PEERS)
 
 # Needs no network and no setup: it takes the Python that is there, and the wheels in .whl if there are any.
 gpu-check:
-	$(PYTHON) tests/gpu_check.py
+	$(PYTHON) -m tests.gpu_check

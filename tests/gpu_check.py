@@ -7,8 +7,6 @@ import argparse
 import json
 import math
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,7 +14,8 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from benchmarks.offline import ROOT, gpu_name, run, use_checkout_and_wheels
+
 TEST_FILES = [*sorted(ROOT.glob("tests/kernels/test_*.py")), *sorted(ROOT.glob("tests/model/test_*.py"))]
 STEPS = 6
 # Two lanes a step, on the bytes of Python's library, which any host has. The model and the chunk are the recipe's.
@@ -41,17 +40,6 @@ def pytest_runtest_logreport(report):
 def _note(*outcomes):
     with Path(os.environ["GPU_CHECK_OUTCOMES"]).open("a") as file:
         file.writelines(json.dumps(outcome) + "\n" for outcome in outcomes)
-
-
-def run(command, log, deadline):
-    """The exit status and the output. Past the deadline the command is killed, with all that it started."""
-    with log.open("w") as file:
-        process = subprocess.Popen(command, cwd=ROOT, stdout=file, stderr=file, start_new_session=True)
-    try:
-        process.wait(max(0, deadline - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-    return process.wait(), log.read_text()
 
 
 def run_tests(scratch, deadline, workers):
@@ -93,23 +81,13 @@ def train(name, recipe, overrides, scratch, deadline):
     return losses, (name, losses[-1] < losses[0] and all(line["grad_norm"] for line in lines), detail)
 
 
-def use_checkout_and_wheels(site):
-    site.mkdir()
-    if wheels := sorted(ROOT.glob(".whl/*.whl")):
-        pip = ["pip", "install", "--quiet", "--no-index", "--no-deps", "--no-compile", "--target", site]
-        subprocess.run([sys.executable, "-m", *pip, *wheels], check=True)
-    (site / "longcarry").symlink_to(ROOT)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="qwen2-0.5b-dsrn-moda")
     parser.add_argument("--seconds", type=int, default=450, help="the deadline (%(default)s)")
     options, began = parser.parse_args(), time.monotonic()
     deadline = began + options.seconds
-    probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
-    gpu = subprocess.check_output([sys.executable, "-c", probe], text=True).strip()
+    gpu = gpu_name()
     runs = {
         "ZeRO-1, compiled": ["train.compile=true"],
         "ZeRO-3, eager": ["train.zero=3", "train.compile=false", "train.activation_checkpointing=true"],

@@ -1,0 +1,1 @@
+"""Benchmarks, run from the checkout. docs/performance.md has the commands."""

@@ -1,0 +1,35 @@
+"""Settings for the peers' compilers, and what fla-core needs to run under Triton's interpreter."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from benchmarks.speed.job import Job
+
+
+def prepare(job: Job) -> None:
+    # Past this limit, a function that is compiled for many shapes would run uncompiled, and lose unfairly.
+    torch._dynamo.config.recompile_limit = 128
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    if job.rehearsal:
+        torch.compiler.set_stance(force_backend="aot_eager")  # the same graphs, with no C++ to build
+        _interpret_fla()
+
+
+def _interpret_fla() -> None:
+    """The interpreter cannot time a kernel's configurations, and counts its loops in ints, which have no `.to`."""
+    import triton.language as tl
+    from triton.runtime import Autotuner
+
+    def untuned(kernel: Autotuner, *arguments: Any, run: Any = Autotuner.run, **options: Any) -> Any:
+        kernel.configs = kernel.configs[:1]
+        return run(kernel, *arguments, **options)
+
+    def tensors(*bounds: Any) -> Iterator[tl.tensor]:
+        return (tl.full((), index, tl.int32) for index in range(*bounds))
+
+    Autotuner.run = untuned
+    for module in ("hgrn.chunk", "common.chunk_h", "common.chunk_o", "utils.cumsum"):
+        import_module(f"fla.ops.{module}").range = tensors

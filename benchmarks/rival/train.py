@@ -1,0 +1,158 @@
+"""Whole steps of the rival, under our DeepSpeed settings, at the attention and micro-batch size that suit it best."""
+
+import gc
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import deepspeed
+import torch
+
+from benchmarks.rival import softmax
+from benchmarks.rival.compilers import prepare
+from benchmarks.rival.model import Rival
+from benchmarks.rival.qwen2 import adamw
+from benchmarks.speed.job import Job, explain
+from benchmarks.speed.measure import wall_seconds
+from benchmarks.speed.table import Row
+from benchmarks.speed.workload import Workload
+from longcarry.data.batches import MicroBatch
+from longcarry.launch.trainer.hardware import peak_memory
+from longcarry.launch.trainer.ranks import join
+from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.launch.trainer.settings import deepspeed_config
+from longcarry.launch.watch import Watch
+from longcarry.model.weights import first_weights
+
+
+class Setting(NamedTuple):
+    attention: softmax.Attention
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{self.attention.name}, micro-batch {self.rows}"
+
+
+class Trainer:
+    def __init__(self, job: Job, work: Workload) -> None:
+        self.job, self.work, config = job, work, work.config
+        model = Rival(config.model, first_weights(config.model, config.seed), job.device)
+        self.optimizer, settings = adamw(model, config.optimizer, 0.0), deepspeed_config(config, 1)
+        self.engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
+        self.tried: dict[Setting, Row] = {}
+        self.cut_short, self._last_trial = False, 0.0
+
+    def _passes(self, micros: list[MicroBatch], attention: softmax.Attention) -> torch.Tensor:
+        losses = []
+        for micro in micros:
+            loss = self.engine(micro, attention) / self.work.config.data.tokens_per_step
+            self.engine.backward(loss, scale_wrt_gas=False)
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
+    def _update(self, lr: float) -> float:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+        return float(self.engine.get_global_grad_norm())
+
+    def _forget_peak(self) -> None:
+        gc.collect()
+        if self.job.device == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    @property
+    def best(self) -> Setting | None:
+        rates = {setting: row.tokens / row.seconds for setting, row in self.tried.items() if row.seconds}
+        return max(rates, key=rates.__getitem__, default=None)
+
+    def _has_time(self) -> bool:
+        """For another trial, and the steps after it."""
+        if self.best is None:
+            return True
+        config, row = self.work.config, self.tried[self.best]
+        steps = config.train.steps * config.data.tokens_per_step * row.seconds / row.tokens
+        return time.monotonic() + self._last_trial + 1.2 * steps < self.job.deadline
+
+    def _try(self, setting: Setting) -> Iterator[Row]:
+        """Time a few micro-batches. The updates have a rate of 0, and leave the weights as they were."""
+        data = self.work.config.data
+        if setting in self.tried or not setting.rows or data.lanes % setting.rows:
+            return
+        if not self._has_time():
+            self.cut_short = True
+            return
+        row, began = Row(f"tuning the rival of {self.work.recipe}", str(setting)), time.monotonic()
+        try:
+            warming, *timed = islice(cycle(next(self.work.steps(setting.rows))), 2 if self.job.toy else 5)
+            self._passes([warming], setting.attention)
+            self._update(0.0)
+            if self.best is None:
+                yield Row(f"start of {self.work.recipe}", "rival", time.time() - self.job.launched, is_peer=True)
+            self._forget_peak()
+            seconds = wall_seconds(partial(self._passes, timed, setting.attention), self.job.device) / len(timed)
+            self._update(0.0)
+            memory = peak_memory(torch.device(self.job.device))
+            row = row._replace(seconds=seconds, memory=memory, tokens=setting.rows * data.chunk)
+        except torch.OutOfMemoryError:
+            row = row._replace(note="does not fit")
+        except Exception as failure:
+            row = row._replace(failure=explain(failure))
+        if not row.seconds:
+            self.engine.optimizer.zero_grad()
+        self._forget_peak()
+        self._last_trial = time.monotonic() - began
+        self.tried[setting] = row
+        yield row
+
+    def _has_room_to_double(self, setting: Setting) -> bool:
+        """A trial costs a compilation, so one that cannot fit is not begun."""
+        if self.job.device != "cuda":
+            return True
+        needed = 2 * self.tried[setting].memory - torch.cuda.memory_allocated()
+        return needed < 1.1 * torch.cuda.get_device_properties(0).total_memory
+
+    def tune(self) -> Iterator[Row]:
+        """From the recipe's size: the attention first, then twice or half the size for as long as that is faster."""
+        config, rows = self.work.config, self.work.config.train.micro_batch
+        while rows and self.best is None:
+            for attention in softmax.choices(self.job.device, config.model.softcap):
+                yield from self._try(Setting(attention, rows))
+            rows //= 2
+        before = None
+        while (best := self.best) != before:
+            before = best
+            if self._has_room_to_double(best):
+                yield from self._try(best._replace(rows=2 * best.rows))
+            if self.best == best:
+                yield from self._try(best._replace(rows=best.rows // 2))
+
+    def steps(self, setting: Setting) -> Iterator[Row]:
+        """A row after each step, in case the deadline comes first."""
+        config, seconds, values = self.work.config, [], []
+        stream = self.work.steps(setting.rows)
+
+        def step(number: int) -> None:
+            loss = self._passes(next(stream), setting.attention)
+            norm = self._update(learning_rate(config.optimizer, number, config.train.steps))
+            values.append([loss.item(), norm])
+
+        for number in range(1, config.train.steps + 1):
+            seconds.append(wall_seconds(partial(step, number), self.job.device))
+            row = self.work.row("rival", seconds, peak_memory(torch.device(self.job.device)), values[0])
+            tuning = "; ITS TUNING WAS CUT SHORT: raise --seconds" if self.cut_short else ""
+            yield row._replace(is_peer=True, note=f"{setting}{tuning}")
+
+
+def train(job: Job, recipe: str) -> Iterator[Row]:
+    prepare(job)
+    work = Workload.of(job, recipe, "train.zero=1")
+    with join(Watch(0, work.config.train.hang_minutes)):
+        trainer = Trainer(job, work)
+        yield from trainer.tune()
+        if trainer.best is None:
+            raise RuntimeError("the rival ran at no setting")
+        yield from trainer.steps(trainer.best)

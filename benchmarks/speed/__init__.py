@@ -1,0 +1,1 @@
+"""`make bench`: longcarry beside its peers, in one run."""

@@ -1,0 +1,44 @@
+"""What ten times the tokens in a chunk cost, at a fixed window: forward and backward, deep in one document."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from benchmarks.speed.job import Job
+from benchmarks.speed.measure import memory_of, seconds_of
+from benchmarks.speed.table import Row
+from benchmarks.speed.workload import overrides_for
+from longcarry.configs.load import load_config
+from longcarry.launch.trainer.hardware import keep_freed_memory
+from longcarry.model.decoder import Decoder
+from longcarry.model.state import State
+from longcarry.model.weights import initialise
+
+CHUNK, WINDOW = 1024, 512
+
+
+def tenfold(job: Job) -> Iterator[Row]:
+    keep_freed_memory()
+    config = load_config("small", overrides_for(job, "small", *([] if job.toy else [f"model.window={WINDOW}"])))
+    model, chunk = config.model, config.data.chunk if job.toy else CHUNK
+    decoder = initialise(Decoder(model), config.seed)
+    for weight in decoder.parameters():
+        weight.grad = torch.zeros_like(weight)  # so that the memory counted is the activations'
+    state = State.zeros(model, 1)._replace(position=torch.tensor([model.window]))  # every query sees a full window
+
+    def passes(tokens: Tensor) -> None:
+        decoder(tokens, torch.zeros_like(tokens, dtype=torch.bool), state, tokens.roll(-1)).loss.backward()
+
+    def measured(length: int, repeats: int) -> Row:
+        call = partial(passes, torch.randint(model.vocab_size, (1, length)))
+        memory = memory_of(call, job)
+        what = f"chunk of small, window {model.window}"
+        return Row(what, f"{length:,} tokens", seconds_of(call, job, repeats), memory, tokens=length)
+
+    yield (short := measured(chunk, 5))
+    long = measured(10 * chunk, 2)
+    yield long._replace(
+        note=f"{long.seconds / short.seconds:.1f}× the time, {long.memory / short.memory:.1f}× the memory"
+    )
