@@ -19,17 +19,24 @@ def prepare(job: Job) -> None:
 
 
 def _interpret_fla() -> None:
-    """The interpreter cannot time a kernel's configurations, and counts its loops in ints, which have no `.to`."""
     import triton.language as tl
     from triton.runtime import Autotuner
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
     def untuned(kernel: Autotuner, *arguments: Any, run: Any = Autotuner.run, **options: Any) -> Any:
+        """The interpreter cannot time a kernel's configurations."""
         kernel.configs = kernel.configs[:1]
         return run(kernel, *arguments, **options)
 
+    def typed(*arguments: Any, binary_op: Any = InterpreterBuilder.binary_op) -> TensorHandle:
+        """It gives a comparison the type of its operands, which Triton 3.9 then refuses as a mask."""
+        result = binary_op(*arguments)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
     def tensors(*bounds: Any) -> Iterator[tl.tensor]:
+        """It counts loops in ints, which have no `.to`."""
         return (tl.full((), index, tl.int32) for index in range(*bounds))
 
-    Autotuner.run = untuned
+    Autotuner.run, InterpreterBuilder.binary_op = untuned, typed
     for module in ("hgrn.chunk", "common.chunk_h", "common.chunk_o", "utils.cumsum"):
         import_module(f"fla.ops.{module}").range = tensors

@@ -36,8 +36,9 @@ class Setting(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, job: Job, work: Workload) -> None:
-        self.job, self.work, config = job, work, work.config
+    def __init__(self, job: Job, work: Workload, steps: int) -> None:
+        """The tuning leaves time for `steps`."""
+        self.job, self.work, self._steps, config = job, work, steps, work.config
         model = Rival(config.model, first_weights(config.model, config.seed), job.device)
         self.optimizer, settings = adamw(model, config.optimizer, 0.0), deepspeed_config(config, 1)
         self.engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
@@ -58,11 +59,16 @@ class Trainer:
         self.engine.step()
         return float(self.engine.get_global_grad_norm())
 
-    def _forget_peak(self) -> None:
+    def _warm(self, setting: Setting) -> list[MicroBatch]:
+        """Compile, and clear what an earlier trial left. Updates at a rate of 0 leave the weights as they were."""
         gc.collect()
+        torch.cuda.empty_cache()
+        micros = next(self.work.steps(setting.rows))
+        self._passes(micros[:1], setting.attention)
+        self._update(0.0)
         if self.job.device == "cuda":
-            torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
+        return micros
 
     @property
     def best(self) -> Setting | None:
@@ -73,12 +79,12 @@ class Trainer:
         """For another trial, and the steps after it."""
         if self.best is None:
             return True
-        config, row = self.work.config, self.tried[self.best]
-        steps = config.train.steps * config.data.tokens_per_step * row.seconds / row.tokens
+        row = self.tried[self.best]
+        steps = self._steps * self.work.config.data.tokens_per_step * row.seconds / row.tokens
         return time.monotonic() + self._last_trial + 1.2 * steps < self.job.deadline
 
     def _try(self, setting: Setting) -> Iterator[Row]:
-        """Time a few micro-batches. The updates have a rate of 0, and leave the weights as they were."""
+        """Time a few micro-batches."""
         data = self.work.config.data
         if setting in self.tried or not setting.rows or data.lanes % setting.rows:
             return
@@ -87,23 +93,16 @@ class Trainer:
             return
         row, began = Row(f"tuning the rival of {self.work.recipe}", str(setting)), time.monotonic()
         try:
-            warming, *timed = islice(cycle(next(self.work.steps(setting.rows))), 2 if self.job.toy else 5)
-            self._passes([warming], setting.attention)
-            self._update(0.0)
-            if self.best is None:
+            timed = list(islice(cycle(self._warm(setting)), 1 if self.job.toy else 4))
+            if self.best is None and not self._steps:  # before steps, a tuning has often filled the caches
                 yield Row(f"start of {self.work.recipe}", "rival", time.time() - self.job.launched, is_peer=True)
-            self._forget_peak()
             seconds = wall_seconds(partial(self._passes, timed, setting.attention), self.job.device) / len(timed)
-            self._update(0.0)
             memory = peak_memory(torch.device(self.job.device))
             row = row._replace(seconds=seconds, memory=memory, tokens=setting.rows * data.chunk)
         except torch.OutOfMemoryError:
             row = row._replace(note="does not fit")
         except Exception as failure:
             row = row._replace(failure=explain(failure))
-        if not row.seconds:
-            self.engine.optimizer.zero_grad()
-        self._forget_peak()
         self._last_trial = time.monotonic() - began
         self.tried[setting] = row
         yield row
@@ -133,6 +132,7 @@ class Trainer:
     def steps(self, setting: Setting) -> Iterator[Row]:
         """A row after each step, in case the deadline comes first."""
         config, seconds, values = self.work.config, [], []
+        self._warm(setting)
         stream = self.work.steps(setting.rows)
 
         def step(number: int) -> None:
@@ -143,16 +143,26 @@ class Trainer:
         for number in range(1, config.train.steps + 1):
             seconds.append(wall_seconds(partial(step, number), self.job.device))
             row = self.work.row("rival", seconds, peak_memory(torch.device(self.job.device)), values[0])
-            tuning = "; ITS TUNING WAS CUT SHORT: raise --seconds" if self.cut_short else ""
+            tuning = f"; ITS TUNING WAS CUT SHORT: run tune-{self.work.recipe} first" if self.cut_short else ""
             yield row._replace(is_peer=True, note=f"{setting}{tuning}")
 
 
-def train(job: Job, recipe: str) -> Iterator[Row]:
+def _run(job: Job, recipe: str, with_steps: bool) -> Iterator[Row]:
     prepare(job)
     work = Workload.of(job, recipe, "train.zero=1")
     with join(Watch(0, work.config.train.hang_minutes)):
-        trainer = Trainer(job, work)
+        trainer = Trainer(job, work, work.config.train.steps if with_steps else 0)
         yield from trainer.tune()
         if trainer.best is None:
             raise RuntimeError("the rival ran at no setting")
-        yield from trainer.steps(trainer.best)
+        if with_steps:
+            yield from trainer.steps(trainer.best)
+
+
+def tune(job: Job, recipe: str) -> Iterator[Row]:
+    """Compiling every setting can take most of a part's time. With the caches full, `train` repeats this quickly."""
+    return _run(job, recipe, with_steps=False)
+
+
+def train(job: Job, recipe: str) -> Iterator[Row]:
+    return _run(job, recipe, with_steps=True)

@@ -25,10 +25,10 @@ COMMON: dict[str, list[Call]] = {
     "recurrences": [("speed.operations:compare", name) for name in ("scan", "linear")],
     "attention": [("speed.operations:compare", name) for name in ("depth", "window", "loss")],
 }
-GPU_SET = COMMON | {
-    "rival": [("rival.check:gradients",)],
-    **{recipe: [("speed.steps:train", recipe), ("rival.train:train", recipe)] for recipe in RECIPES},
-}
+GPU_SET = COMMON | {"rival": [("rival.check:gradients",)]}
+for recipe in RECIPES:
+    GPU_SET[f"tune-{recipe}"] = [("rival.train:tune", recipe)]
+    GPU_SET[recipe] = [("speed.steps:train", recipe), ("rival.train:train", recipe)]
 CPU_SET = COMMON | {
     "scaling": [("speed.scaling:tenfold",)],
     "small": [

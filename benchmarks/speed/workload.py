@@ -67,7 +67,8 @@ class Workload(NamedTuple):
         overrides = overrides_for(job, recipe, *more)
         config = load_config(recipe, overrides)
         vocabulary, tokens = config.model.vocab_size, config.train.steps * config.data.tokens_per_step
-        length = 0 if mixed else math.gcd(32 if job.toy else 1024 if job.is_gpu_set else 2048, config.data.chunk)
+        longest = (32 if job.toy else 1024) if job.is_gpu_set else config.model.window  # plain Qwen2 has no window
+        length = 0 if mixed else math.gcd(longest, config.data.chunk)
         if not (folder := Path(job.scratch, f"shards-{vocabulary}-{length}-{tokens}")).exists():
             lengths = mixed_lengths(tokens, job) if mixed else [length] * (tokens // length)
             random, tokenizer = np.random.default_rng(0), BYTES._replace(vocab_size=vocabulary, eos_id=vocabulary - 1)
