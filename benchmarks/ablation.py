@@ -17,7 +17,7 @@ LEAST_BYTES, VOCABULARY, SEEDS = 16_384, 1024, (0, 1, 2)
 SHAPE = f"""
     model.vocab_size={VOCABULARY} model.hidden_size=64 model.intermediate_size=192 model.num_attention_heads=2
     model.window=32 model.moda=null data.lanes=8 data.chunk=128 data.chunks_per_step=4 train.steps=250
-    eval.every=1e6 eval.tokens=131072 eval.pictures=false checkpoint.every=1e6
+    optimizer.name=adamw eval.every=1e6 eval.tokens=131072 eval.pictures=false checkpoint.every=1e6
 """
 VARIANTS = {
     "plain Qwen2": "model.dsrn=null",

@@ -41,7 +41,9 @@ class _LinearCrossEntropy(torch.autograd.Function):
             losses.append(loss)
             if d_x is not None:
                 torch.mm(d_logits, weight, out=d_x[rows])
-            if d_weight is not None:
+            if d_weight is not None and x.dtype == wide:
+                d_weight.addmm_(d_logits.T, x[rows])
+            elif d_weight is not None:
                 d_weight += d_logits.T @ x[rows]
         ctx.save_for_backward(d_x, d_weight)
         ctx.dtype = x.dtype

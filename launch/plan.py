@@ -7,6 +7,7 @@ from longcarry.configs.schema import Config
 from longcarry.data.layout import deal
 from longcarry.data.mixture import Mixture
 from longcarry.kernels.loss import TILE
+from longcarry.launch.trainer.optimizer import takes_muon
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.state import State
 from longcarry.model.weights import parameters_by_part
@@ -72,7 +73,9 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     passes = len(deal(config.data.lanes, train.micro_batch, 0, ranks).groups) * config.data.chunks_per_step
     gathers = 2 * passes + (passes - passes // config.data.chunks_per_step if train.carry == "exact" else 0)
     by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
-    return _count(shapes) * by_stage[train.zero] * (ranks - 1) / ranks
+    hidden = {name: shape for name, shape in shapes.items() if takes_muon(config.optimizer, name, shape)}
+    for_muon = _count(hidden) * ((4 if train.zero == 3 else 8) + width)
+    return (_count(shapes) * by_stage[train.zero] + for_muon) * (ranks - 1) / ranks
 
 
 def checkpoint_size(config: Config, shapes: Shapes) -> float:

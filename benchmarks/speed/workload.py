@@ -38,7 +38,7 @@ def toy_model(recipe: str, head_dim: int = 16) -> list[str]:
 
 def overrides_for(job: Job, recipe: str, *more: str) -> list[str]:
     overrides = [*ANY_DATA, f"train.precision={'bf16' if job.device == 'cuda' else 'fp32'}"]
-    overrides += [f"train.steps={2 if job.toy else 3}"]
+    overrides += [f"train.steps={2 if job.toy else 3}", "optimizer.name=adamw"]  # as the peers
     if job.toy:
         overrides += [*toy_model(recipe), "data.lanes=2", "data.chunk=64", "train.micro_batch=1"]
     if job.rehearsal:

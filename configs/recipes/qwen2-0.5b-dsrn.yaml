@@ -12,4 +12,4 @@ model:
   dsrn: {stride: 4, state_dim: 512, half_life: [1, 4096]}
 data: {lanes: 128, chunk: 8192}
 train: {steps: 20000, micro_batch: 2}
-optimizer: {lr: 6e-4, warmup_steps: 500}
+optimizer: {name: muon, lr: 6e-4, warmup_steps: 500}

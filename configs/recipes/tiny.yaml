@@ -11,6 +11,6 @@ model:
   moda: {depth_kv_heads: 2}
 data: {train: python-stdlib, lanes: 8, chunk: 256}
 train: {steps: 300, micro_batch: 8, precision: fp32}
-optimizer: {lr: 3e-3, warmup_steps: 20}
+optimizer: {name: muon, lr: 3e-3, warmup_steps: 20}
 eval: {every: 50, tokens: 16384}
 checkpoint: {every: 100}

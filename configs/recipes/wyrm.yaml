@@ -10,4 +10,4 @@ model:
   moda: {depth_kv_heads: 4, softcap: 15}
 data: {lanes: 128, chunk: 2048}
 train: {steps: 20000, micro_batch: 8}
-optimizer: {lr: 1e-3, warmup_steps: 500}
+optimizer: {name: muon, lr: 1e-3, warmup_steps: 500}
