@@ -19,6 +19,7 @@ SHAPE = f"""
     model.window=32 model.moda=null data.lanes=8 data.chunk=128 data.chunks_per_step=4 train.steps=250
     optimizer.name=adamw eval.every=1e6 eval.tokens=131072 eval.pictures=false checkpoint.every=1e6
 """
+COLUMNS = ("val_bits_per_byte", "val_memory_gain", "seconds")
 VARIANTS = {
     "plain Qwen2": "model.dsrn=null",
     "DSRN, gate_bias_init": "model.dsrn.half_life=null",
@@ -56,12 +57,15 @@ def main() -> None:
         for name, variant in VARIANTS.items():
             results[name].append(result_of(shards, options.out / f"{name} {seed}", variant, seed))
             print(f"seed {seed}, {name}: {results[name][-1]['val_bits_per_byte']:.4f}", flush=True)
-    print("\n| variant | bits a byte | memory gain, nats | seconds |\n|---|---|---|---|")
+    print(
+        "\n| variant | bits a byte | against plain, seed by seed | memory gain, nats | seconds |\n" + "|---" * 5 + "|"
+    )
+    plain = [run["val_bits_per_byte"] for run in results["plain Qwen2"]]
     for name, runs in results.items():
-        bits, gain, seconds = (
-            [run[key] for run in runs] for key in ("val_bits_per_byte", "val_memory_gain", "seconds")
-        )
-        print(f"| {name} | {fmean(bits):.3f} ± {stdev(bits):.3f} | {fmean(gain):.3f} | {fmean(seconds):.0f} |")
+        bits, gain, seconds = ([run[key] for run in runs] for key in COLUMNS)
+        change = [ours - its for ours, its in zip(bits, plain, strict=True)]
+        spreads = f"{fmean(bits):.3f} ± {stdev(bits):.3f} | {fmean(change):+.3f} ± {stdev(change):.3f}"
+        print(f"| {name} | {spreads} | {fmean(gain):.3f} | {fmean(seconds):.0f} |")
 
 
 if __name__ == "__main__":

@@ -15,9 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run, a checkpoint, an export, or a trained model's folder or hub name")
     add("--data", metavar="DATA", required=True, help="shards, made with the model's tokenizer")
+    add("--tokenizer", metavar="NAME", help="that of another tool's shards, which do not record theirs")
     add("--out", metavar="DIR", type=Path, help="for eval.json and eval.png (a new folder under evals/)")
     add("--tokens", metavar="N", type=positive, help="stop after about this many (all)")
-    add("--recall", metavar="N", type=positive, nargs="*", help="distances to probe (1/2, 2 and 8 windows, to 16,384)")
+    add("--recall", metavar="N", type=positive, nargs="*", help="distances (without --tokens: 1/2, 2 and 8 windows)")
     add("--lanes", metavar="N", type=positive, default=64, help="at least one a rank (%(default)s)")
     add("--chunk", metavar="N", type=positive, default=1024, help="tokens of a lane in one pass (%(default)s)")
     add("--micro-batch", metavar="N", type=positive, default=8, help="lanes in one pass (%(default)s)")

@@ -23,22 +23,24 @@ class Sums(NamedTuple):
     bytes: np.ndarray
     loss: np.ndarray
     cleared_loss: np.ndarray  # with the recurrent states cleared once a window
+    past_window: np.ndarray  # the tokens that this clearing can touch
 
     def figures(self) -> dict[str, float]:
-        tokens, size, loss, cleared = (float(sums.sum()) for sums in self)
+        tokens, size, loss, cleared, past_window = (float(sums.sum()) for sums in self)
         return {
             "tokens": int(tokens),
             "loss": loss / tokens,
             "perplexity": math.exp(min(loss / tokens, 700)),
             "bits_per_byte": loss / math.log(2) / size if size else math.nan,
             "memory_gain": (cleared - loss) / tokens,
+            "share_past_window": past_window / tokens,
         }
 
     def by_position(self) -> list[dict[str, float]]:
         return [
             {"from": 2**bits // 2, "to": 2**bits - 1, "tokens": int(tokens), "loss": loss / tokens}
             | {"cleared_loss": cleared / tokens}
-            for bits, (tokens, _, loss, cleared) in enumerate(np.stack(self, 1).tolist())
+            for bits, (tokens, _, loss, cleared, _) in enumerate(np.stack(self, 1).tolist())
             if tokens
         ]
 
@@ -46,7 +48,7 @@ class Sums(NamedTuple):
 def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int | None) -> Sums:
     """The same tokens each time, whatever the seed and the ranks, each counted once, from a state of their own."""
     sums, eos, t = np.zeros((len(Sums._fields), BUCKETS)), corpus.manifest.tokenizer.eos_id, np.arange(reader.chunk)
-    passes = (False, True) if reader.has_memory else (False,)
+    passes = (False, True) if reader.model.has_memory else (False,)
     for group in reader.layout.groups:
         read = np.zeros((reader.layout.rows, 1), np.int64)  # the tokens of each document up to this one
         chunks = islice(_chunks(reader, corpus, group), limit and -(-limit // (reader.lanes * reader.chunk)))
@@ -55,7 +57,7 @@ def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int 
             counted = micro.targets >= 0
             bucket = np.frexp(np.where(micro.tokens == eos, 0, read)[counted])[1]
             terms = None, token_bytes[micro.targets[counted]], scores[0, 0][counted], scores[-1, 0][counted]
-            sums += [np.bincount(bucket, term, BUCKETS) for term in terms]
+            sums += [np.bincount(bucket, term, BUCKETS) for term in (*terms, read[counted] > reader.model.window)]
     return Sums(*reader.ranks.total(sums).cpu().numpy())
 
 

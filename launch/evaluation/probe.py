@@ -9,6 +9,7 @@ from longcarry.data.recall import KEYS, Recall
 from longcarry.launch.evaluation.reader import Reader
 
 PHASES = 4  # trials a key, each a few tokens further back, so that the question meets the filler at several points
+TRIALS = PHASES * len(KEYS)
 
 
 def probe(reader: Reader, task: Recall, distance: int) -> dict[str, float]:
@@ -19,7 +20,7 @@ def probe(reader: Reader, task: Recall, distance: int) -> dict[str, float]:
         documents = [task.document(*trial) for trial in trials[first + ranks.rank * rows :][:rows]]
         for _, scores in reader.scores(_chunks(documents, rows, reader.chunk, longest), False):
             total += scores[0].sum((1, 2))
-    loss, accuracy = (ranks.total(total) / len(trials)).tolist()
+    loss, accuracy = (ranks.total(total) / TRIALS).tolist()
     return {"distance": distance, "accuracy": accuracy, "loss": loss}
 
 

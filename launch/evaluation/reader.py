@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from longcarry.configs.schema import ModelConfig
 from longcarry.data.batches import MicroBatch
 from longcarry.data.layout import Layout
 from longcarry.launch.trainer.ranks import Ranks
@@ -16,7 +17,7 @@ from longcarry.model.state import State
 class Reader(NamedTuple):
     forward: Callable[..., Output]  # of a MicroBatch, a State, and `Decoder.forward`'s options
     zero_state: Callable[[], State]
-    has_memory: bool
+    model: ModelConfig
     ranks: Ranks
     layout: Layout
     lanes: int

@@ -15,6 +15,7 @@ from longcarry.launch.evaluation.reader import Reader
 
 HEADLINE = """{tokens:,} tokens: loss {loss:.4f}, perplexity {perplexity:.2f}, {bits_per_byte:.4f} bits a byte
 memory gain: {memory_gain:+.4f} nats a token, lost if the recurrent states are cleared once a window
+{share_past_window:.0%} of the tokens read lie past their document's first window; only those can gain
 """
 POSITION_ROW = "{from:>9,} to {to:>9,}{tokens:>15,}{loss:>9.4f}{cleared_loss:>9.4f}"
 
@@ -42,10 +43,11 @@ class Report(NamedTuple):
             f"{'position':>22}{'tokens':>15}{'loss':>9}{'cleared':>9}",
         ]
         lines += map(POSITION_ROW.format_map, self.together.by_position())
-        if self.recall:
-            lines += [f"\n{'key at distance':>22}{'recalled':>15}{'loss':>9}"]
-            lines += map("{distance:>22,}{accuracy:>15.0%}{loss:>9.4f}".format_map, self.recall)
         return "\n".join(lines)
+
+    def recall_table(self) -> str:
+        rows = map("{distance:>22,}{accuracy:>15.0%}{loss:>9.4f}".format_map, self.recall)
+        return "\n".join([f"{'key at distance':>22}{'recalled':>15}{'loss':>9}", *rows])
 
     def picture(self) -> Any:
         from matplotlib.figure import Figure

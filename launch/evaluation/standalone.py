@@ -12,8 +12,9 @@ from longcarry.data.batches import MicroBatch
 from longcarry.data.layout import Layout
 from longcarry.data.sources import open_source
 from longcarry.kernels.backends import PORTABLE, triton_kernels
+from longcarry.launch.evaluation.probe import TRIALS
 from longcarry.launch.evaluation.reader import Reader
-from longcarry.launch.evaluation.report import evaluate
+from longcarry.launch.evaluation.report import Report, evaluate
 from longcarry.launch.saved import Saved, find_model
 from longcarry.launch.trainer.kernel_choice import verified
 from longcarry.launch.trainer.ranks import Ranks
@@ -30,7 +31,7 @@ LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole co
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     saved, on_gpu = _same_on_all(options.model, ranks), ranks.device.type == "cuda"
     config, own = saved.model, saved.tokenizer
-    corpus = ranks.first_says(lambda: open_source(Source(path=options.data), options.lanes, own.name if own else None))
+    corpus = ranks.first_says(lambda: open_source(Source(path=options.data), options.lanes, options.tokenizer))
     used = corpus.manifest.tokenizer
     if used.vocab_size > config.vocab_size or (own and not own.gives_the_ids_of(used)):
         raise UserError(
@@ -51,15 +52,24 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
             config, layout.rows, dtype, ranks.device
         )
 
-    usual = [min(math.ceil(config.window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
-    reader = Reader(forward, zero_state, config.has_memory, ranks, layout, options.lanes, options.chunk)
-    distances = usual if options.recall is None else options.recall
-    report = evaluate(reader, {"": corpus}, corpus.load_tokenizer(), options.tokens, distances)
-    if ranks.is_first:
-        ranks.say(f"{report.table()}\n\nwriting {out}/eval.json and eval.png")
-        what = {"model": str(saved.checkpoint.path) if saved.checkpoint else options.model, "data": options.data}
-        (out / "eval.json").write_text(json.dumps(what | report.record(), indent=1), encoding="utf-8")
-        report.picture().savefig(out / "eval.png", dpi=150)
+    def publish(report: Report, table: str) -> None:
+        if ranks.is_first:
+            what = {"model": str(saved.checkpoint.path) if saved.checkpoint else options.model, "data": options.data}
+            (out / "eval.json").write_text(json.dumps(what | report.record(), indent=1), encoding="utf-8")
+            report.picture().savefig(out / "eval.png", dpi=150)
+            ranks.say(f"{table}\n")
+
+    reader = Reader(forward, zero_state, config, ranks, layout, options.lanes, options.chunk)
+    tokenizer, distances = corpus.load_tokenizer(), options.recall
+    report = evaluate(reader, {"": corpus}, tokenizer, options.tokens, [])
+    publish(report, report.table())  # now, since the probe may take far longer
+    if distances is None and not options.tokens:
+        distances = [min(math.ceil(config.window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
+    if distances:
+        ranks.say(f"probing recall, in about {TRIALS * sum(set(distances)):,} tokens")
+        report = report._replace(recall=evaluate(reader, {}, tokenizer, None, distances).recall)
+        publish(report, report.recall_table())
+    ranks.say(f"wrote {out}/eval.json and eval.png")
 
 
 def _same_on_all(path: str, ranks: Ranks) -> Saved:

@@ -20,6 +20,12 @@ def detached(engine: Engine, chunks: list[MicroBatch], state: State, note: Note)
     return state
 
 
+def none(engine: Engine, chunks: list[MicroBatch], state: State, note: Note) -> State:
+    for micro in chunks:
+        micro.starts[:, 0] = True
+    return detached(engine, chunks, state, note)
+
+
 def exact(engine: Engine, chunks: list[MicroBatch], state: State, note: Note) -> State:
     """The uncut gradient, from one chunk's activations at a time: find the state at each cut, then walk back."""
     at_cuts = [state]

@@ -61,8 +61,6 @@ class Engine:
     def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output:
         """`options` are those of `Decoder.forward`."""
         tokens, starts, targets = map(self.ranks.upload, batch)
-        if self.config.train.carry == "none":
-            starts = F.pad(starts[:, 1:], (1, 0), value=True)
         return self.call(tokens, starts, state, targets, **options)
 
     def call(self, *inputs: Any, **options: bool) -> Output:

@@ -46,9 +46,7 @@ class Monitor(NamedTuple):
     def _evaluate(self, engine: Engine, step: int) -> dict[str, float]:
         config, ranks = engine.config, engine.ranks
         data, wanted = config.data, config.eval
-        reader = Reader(
-            engine.forward, engine.zero_state, config.model.has_memory, ranks, self.layout, data.lanes, data.chunk
-        )
+        reader = Reader(engine.forward, engine.zero_state, config.model, ranks, self.layout, data.lanes, data.chunk)
         if not (self.held_out or wanted.recall):
             return {}
         report = evaluate(reader, self.held_out, self.tokenizer, wanted.tokens, wanted.recall)
@@ -78,6 +76,6 @@ def _speed(engine: Engine, step: int, seconds: float, waited: float, attended_ke
     rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
     speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
     if peak := hardware.peak_flops(config, ranks.device):
-        flops = hardware.flops_per_token(config.model, engine.shapes, attended_keys)
+        flops = hardware.flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
         speed["mfu"] = rate * flops / (peak * ranks.size)
     return speed

@@ -22,4 +22,8 @@ def vitals(values: Mapping[str, float]) -> list[str]:
             f"memory after layer {layer}: |h| {h:.3g}, |c| {c:.3g}, half-life {half_life:.3g} tokens, "
             f"read-out {read_out:.2%} of the stream: {'NOT ALIVE: ' + ', '.join(faults) if faults else 'alive'}"
         )
+    for path in ("linear", "depth"):
+        if blends := [abs(value) for key, value in values.items() if key.startswith(f"moda/{path}_blend/")]:
+            verdict = "alive" if max(blends) >= LEAST_READ_OUT else "NOT ALIVE: it is not read"
+            lines.append(f"MoDA's {path} path: mean blend {min(blends):.2%} to {max(blends):.2%} by layer: {verdict}")
     return lines

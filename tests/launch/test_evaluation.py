@@ -29,7 +29,7 @@ pytestmark = pytest.mark.xdist_group("evaluation")
 def run(config_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("evaluated")
     options = ["train.zero=3", "eval.every=6", "eval.pictures=true", "eval.recall=[20]", "eval.prompts=[abc]"]
-    train(config_file, folder, *options, "eval.sample_tokens=5", ranks=2)
+    train(config_file, folder, *options, "eval.sample_tokens=5", "train.carry=none", ranks=2)
     return folder
 
 
@@ -68,6 +68,9 @@ def test_the_figures_are_those_of_each_document_alone_on_any_ranks_and_chunks(ru
     size = sum(map(len, documents))
     assert (record["tokens"], record["by_position"][0]["tokens"]) == (size + 9, 9)
     assert record["bits_per_byte"] == pytest.approx(record["loss"] * (size + 9) / size / math.log(2))
+    assert record["share_past_window"] == pytest.approx(
+        sum(max(0, len(d) - 8) for d in documents) / (size + 9), abs=0.03
+    )
     assert abs(record["memory_gain"]) > 1e-4 and f"perplexity {math.exp(record['loss']):.2f}" in output
     assert (tmp_path / "eval.png").read_bytes().startswith(b"\x89PNG")
     for name in ("loss", "bits_per_byte", "memory_gain"):
