@@ -1,16 +1,23 @@
 """The `data` section of a configuration."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, ValidationError, model_validator
 
+from longcarry.configs.errors import UserError
 from longcarry.configs.section import Name, PositiveInt, Section
 
 BUILT_IN_CORPUS = "python-stdlib"
 ONLY_SOURCE = "main"  # the name of a source that was given as a bare path
+SECRET = re.compile(
+    r"(?!hf:)[^:]+://[^/]*@"  # a user; in the hub's addresses, @ names a revision
+    r"|[^:]+://[^/:\[]*:(?!\d{1,5}/).*@"  # a password, which may hold a slash, in the place of a port
+    r"|.*\?"
+)
 
 
 def is_url(path: str) -> bool:
@@ -19,16 +26,19 @@ def is_url(path: str) -> bool:
 
 def without_credentials(path: str) -> str:
     """Addresses go into logs and the run's config.yaml, so one that could hold a secret is refused."""
-    if is_url(path) and re.match(r"(?!hf:)\w+://[^/]*@|.*\?", path):
+    if is_url(path) and SECRET.match(path):
         raise ValueError("a URL takes no password or ?query; put credentials in ~/.netrc, AWS_* variables or HF_TOKEN")
     return path
 
 
 def _absolute(path: str) -> str:
-    return path if is_url(path) or path == BUILT_IN_CORPUS else str(Path(path).expanduser().resolve())
+    """Links stay, as their names tell what a file is: the hub's cache links each tar to a blob without a suffix."""
+    return path if is_url(path) or path == BUILT_IN_CORPUS else str(Path(path).expanduser().absolute())
 
 
 class Source(Section):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
     path: Name | Annotated[tuple[Name, ...], Field(min_length=1)]
     weight: PositiveFloat = 1.0
     # The rest is for other tools' shards.
@@ -53,13 +63,31 @@ class Source(Section):
         return self
 
 
+def command_line_source(paths: Sequence[str], **keys: Any) -> Source:
+    """Keys that are None keep their defaults. A refusal repeats no value, as a URL may hold a secret."""
+    given = {key: value for key, value in keys.items() if value is not None}
+    try:
+        return Source(path=paths[0] if len(paths) == 1 else tuple(paths), **given)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UserError(
+            ": ".join([*map(str, detail["loc"][:1]), detail["msg"].removeprefix("Value error, ")])
+        ) from None
+
+
 def _absolute_tokenizer(name: str | None) -> str | None:
     return _absolute(name) if name and name != "bytes" and Path(name).is_dir() else name  # or else it is a hub name
 
 
+def is_one_source(value: Any) -> bool:
+    """As opposed to several by name."""
+    return not isinstance(value, dict) or isinstance(value.get("path"), str | list)
+
+
 def _named(value: Any) -> Any:
-    is_one = not isinstance(value, dict) or isinstance(value.get("path"), str | list)
-    sources = {ONLY_SOURCE: value} if is_one else value
+    if value is None:
+        raise ValueError("has no source; give one")
+    sources = {ONLY_SOURCE: value} if is_one_source(value) else value
     if sources and all(name in Source.model_fields and isinstance(sources[name], str) for name in sources):
         raise ValueError(f"`{min(sources)}` is a key of a source; give `path` beside it")
     return {name: source if isinstance(source, dict | Source) else {"path": source} for name, source in sources.items()}

@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from longcarry.configs.data import ONLY_SOURCE, Source, is_one_source
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import Config, ModelConfig
@@ -21,6 +22,7 @@ from longcarry.configs.section import NonNegativeInt, Section
 
 RECIPES = Path(__file__).parent / "recipes"
 NULLS = ("~", "null", "Null", "NULL")
+MIXTURES = ("data.train", "data.validation")  # replaced whole, or else no source could be left out
 HINTS = {"data.train": "; make shards with `longcarry shard INPUT --out DIR --tokenizer NAME` and pass data.train=DIR"}
 
 
@@ -57,7 +59,7 @@ def load_conversion(source: str, overrides: Sequence[str] = ()) -> Conversion:
 
 def _resolve(schema: type[Resolved], tree: Tree, overrides: Sequence[str], window: int) -> Resolved:
     for override in overrides:
-        tree = _merge(tree, _parse_override(override))
+        tree = _override(tree, override)
     model, source = tree.get("model"), None
     # A run's own config.yaml has every key, and so needs no source to resume.
     if isinstance(model, dict) and model.get("init_from") and ModelConfig.model_fields.keys() - model.keys():
@@ -130,19 +132,43 @@ def _parse(text: str | bytes, origin: str) -> Any:
     return root and build(root, "")
 
 
-def _parse_override(override: str) -> Tree:
+def _override(tree: Tree, override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not (key and equals and text):
         raise UserError(f"an override is key=value, such as train.steps=100 or model.dsrn=null; got {override!r}")
     value: Any = _parse(text, key) if text[0] in "[{" or text in NULLS else text
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return value
+    names = key.split(".")
+    if names[2:] and (mixture := ".".join(names[:2])) in MIXTURES:
+        sources = data.get(names[1]) if isinstance(data := tree.get("data"), dict) else None
+        names, value = names[:2], _edit_source(mixture, sources, names[2:], value)
+    return _merge(tree, _nest(names, value))
 
 
-def _merge(base: Any, over: Any) -> Any:
-    if isinstance(base, dict) and isinstance(over, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in over.items()}
+def _nest(names: list[str], value: Any) -> Any:
+    return {names[0]: _nest(names[1:], value)} if names else value
+
+
+def _edit_source(key: str, sources: Any, names: list[str], value: Any) -> Tree | None:
+    """Add, change or drop one source, and keep the others, whichever way they were written."""
+
+    def with_keys(source: Any) -> Any:
+        return {"path": source} if isinstance(source, str | list) else source
+
+    name, sources = names[0], sources or {}
+    if is_one_source(sources):
+        if name in Source.model_fields:
+            return _merge(with_keys(sources), _nest(names, value))
+        sources = {ONLY_SOURCE: sources}
+    if names[1:] or value is not None:
+        return sources | {name: _merge(with_keys(sources.get(name)), _nest(names[1:], value))}
+    if name not in sources:
+        raise UserError(f"{key} has no source {name} to drop; it has {', '.join(sources) or 'none'}")
+    return {other: source for other, source in sources.items() if other != name} or None
+
+
+def _merge(base: Any, over: Any, key: str = "") -> Any:
+    if isinstance(base, dict) and isinstance(over, dict) and key not in MIXTURES:
+        return base | {name: _merge(base.get(name), value, f"{key}.{name}".lstrip(".")) for name, value in over.items()}
     return over
 
 

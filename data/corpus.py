@@ -92,6 +92,10 @@ class Corpus:
     def name_of(self, shard: Shard) -> str:
         return shard.file
 
+    def tars(self) -> list[str]:
+        """The paths or URLs that the documents come from."""
+        return [self.path_of(shard) for shard in self.manifest.shards]
+
     def index_path_of(self, shard: Shard) -> str:
         if self.is_remote:
             return f"{self._cache}/{digest(self.folder, shard.model_dump())}.index.npy"
@@ -100,9 +104,9 @@ class Corpus:
     def prepare(self) -> None:
         """Fetch remote indexes, and find a missing or cut file now, not on the day that a lane reaches it."""
         with ThreadPoolExecutor(CONNECTIONS) as threads:
-            list((threads.map if self.is_remote else map)(self._prepare, self.manifest.shards))
+            list((threads.map if self.is_remote else map)(self.prepare_shard, self.manifest.shards))
 
-    def _prepare(self, shard: Shard) -> None:
+    def prepare_shard(self, shard: Shard) -> None:
         if self.is_remote and not (copy := Path(self.index_path_of(shard))).exists():
             content = read_whole(url := f"{self.folder}/{shard.index}")
             if zlib.crc32(content[INDEX_HEADER:]) != shard.index_crc32:

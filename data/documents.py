@@ -1,24 +1,56 @@
 """Users' files as records: a text file is one, and so is a line of JSON Lines, a row of Parquet, a sample of a tar."""
 
 import io
+import os
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
 from typing import IO
 
 from longcarry.configs.errors import UserError
+from longcarry.data.listing import each_once, files_by_pattern, real_path
 from longcarry.data.records import MAX_BYTES, TOO_LONG, Record, decode_text, no_field
 from longcarry.data.storage import BLOCK, File, opened
 from longcarry.data.tars import documents_in, first_documents
 
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
+MANY_DOCUMENTS = {*JSON_LINES, ".parquet", ".tar"}
+STRAYS_NAMED = 5
 NOT_TEXT = {".xz", ".zip", ".arrow", ".npy", ".pdf"}
 
 
-def check_kind(file: File) -> None:
-    if file.kind in NOT_TEXT:
-        raise UserError(f"{file.path}: cannot read {file.kind} files; give text files, JSON Lines, Parquet or tars")
+def input_files(inputs: Sequence[str], out: Path) -> list[File]:
+    """What `longcarry shard` reads: the inputs' files, without those of its own output."""
+    inside, groups = f"{out.resolve()}/", []
+    for pattern, found in files_by_pattern(inputs).items():
+        groups.append(files := [file for file in found if not real_path(file.path).startswith(inside)])
+        if file := next((file for file in files if file.kind in NOT_TEXT), None):
+            raise UserError(f"{file.path}: cannot read {file.kind} files; give text files, JSON Lines, Parquet or tars")
+        _refuse_strays(pattern, files)
+    return each_once(groups)
+
+
+def _refuse_strays(pattern: str, files: list[File]) -> None:
+    """A README or a backup beside files of many documents would become one raw document."""
+    many = [file for file in files if file.kind in MANY_DOCUMENTS]
+    strays = sorted(file.path for file in files if file.kind not in MANY_DOCUMENTS and file.size)
+    if many and strays:
+        folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071, for URLs
+        names = ", ".join(path.removeprefix(f"{folder}/") for path in strays[:STRAYS_NAMED])
+        more = f" and {len(strays) - STRAYS_NAMED:,} more" * (len(strays) > STRAYS_NAMED)
+        ends = sorted({_ending(file) for file in many})
+        end = ends[0] if len(ends) == 1 else f"{{{','.join(ends)}}}"
+        raise UserError(
+            f"{pattern} holds files of many documents, and also {names}{more}, which would each be one document. "
+            f"Give '{folder}/**/*{end}' to leave those out; any that are wanted can be further inputs"
+        )
+
+
+def _ending(file: File) -> str:
+    """Its kind and compression, as they are spelt."""
+    suffixes = Path(file.path).suffixes
+    return "".join(suffixes[-2 if file.compression and suffixes[-1].lower() != ".tgz" else -1 :])
 
 
 def read_records(

@@ -62,6 +62,9 @@ class ForeignCorpus(Corpus):
     def name_of(self, shard: Shard) -> str:
         return self._tars[shard.index]
 
+    def tars(self) -> list[str]:
+        return list(self._tars.values())
+
     def index_path_of(self, shard: Shard) -> str:
         return shard.index
 

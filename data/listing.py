@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -23,22 +23,44 @@ class NoMatch(UserError):
 
 
 def find_files(inputs: Sequence[str]) -> list[File]:
-    """Each once, and sorted, so that every way to name them gives the same list. Hidden files must be named."""
+    return each_once(files_by_pattern(inputs).values())
+
+
+def files_by_pattern(inputs: Sequence[str]) -> dict[str, list[File]]:
+    """By each file, folder or glob that the inputs give once braces are expanded. Hidden files must be named."""
     patterns = [pattern for given in inputs for pattern in _expand(given)]
-    found = [file for pattern in patterns if not is_url(pattern) for file in _matches(pattern)]
+    found = {pattern: _matches(pattern) for pattern in patterns if not is_url(pattern)}
     with ThreadPoolExecutor(remote.CONNECTIONS) as threads:
-        found += [file for files in threads.map(_matches, filter(is_url, patterns)) for file in files]
+        urls = list(filter(is_url, patterns))
+        return found | dict(zip(urls, threads.map(_matches, urls), strict=True))
+
+
+def each_once(groups: Iterable[list[File]]) -> list[File]:
+    """Sorted, so that every way to name the files gives the same list."""
     once: dict[str, File] = {}
-    for file in sorted(found, key=lambda file: file.path.split("/")):
-        once.setdefault(file.path if is_url(file.path) else os.path.realpath(file.path), file)
+    for file in sorted((file for files in groups for file in files), key=lambda file: file.path.split("/")):
+        once.setdefault(real_path(file.path), file)
     return list(once.values())
+
+
+def real_path(path: str) -> str:
+    return path if is_url(path) else os.path.realpath(path)
+
+
+def _literal_start(pattern: str) -> tuple[str, str]:
+    """The part that exists as it is spelt, in which brackets and braces mean nothing, and the rest."""
+    if os.path.lexists(pattern):
+        return pattern, ""
+    slashes = (slash.end() for slash in re.finditer("/", pattern))
+    end = max((end for end in slashes if os.path.lexists(pattern[:end])), default=0)
+    return pattern[:end], pattern[end:]
 
 
 def _expand(given: str) -> list[str]:
     try:
         given = without_credentials(given) if is_url(given) else os.path.expanduser(given)  # noqa: PTH111
-        literal = os.path.lexists(given)
-        patterns = [given] if literal else list(islice(braceexpand(given, escape=False), MAX_EXPANSION + 1))
+        start, rest = _literal_start(given)
+        patterns = [start + end for end in islice(braceexpand(rest, escape=False), MAX_EXPANSION + 1)]
     except ValueError as error:  # also of unbalanced braces
         raise UserError(str(error)) from None
     if len(patterns) > MAX_EXPANSION:
@@ -53,7 +75,8 @@ def _matches(pattern: str) -> list[File]:
 
 
 def _local(pattern: str) -> list[File]:
-    matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    start, rest = _literal_start(pattern)
+    matches = glob.glob(glob.escape(start) + rest, recursive=True) if rest or not start else [start]  # noqa: PTH207
     return [file for match in matches for file in _files_in(Path(match).absolute())]
 
 

@@ -30,24 +30,38 @@ from longcarry.data.workers import Workers, worker_count
 from longcarry.data.writer import NO_DOCUMENT, require_empty, write_manifest
 
 VALIDATION = "validation"
+MARKER = "longcarry-shard"  # a folder in UNFINISHED, which tells it from another tool's
 BYTES_A_TOKEN = 4  # so that a part fills about one shard
 BATCH_BYTES = 2**19
 
 
 def claim(out: Path) -> None:
     """Refuse a folder that holds anything but this command's work."""
-    if not (out / UNFINISHED).exists() and not (out / MANIFEST).exists():
-        try:
-            require_empty(out)
-        except UserError:
-            if not (out / UNFINISHED).exists():  # or else another task has just begun
-                raise
-        (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    # Other tasks may be at work, so things are looked for in the order in which they come and go.
+    work = out / UNFINISHED
+    others, begun = _names_in(out) - {UNFINISHED}, _names_in(work)
+    if others:  # shards are moved there only from piles
+        is_ours = MARKER in begun and any("pile-0.json" in _names_in(work / name) for name in begun)
+    else:
+        is_ours = (MARKER in begun or not begun) and not (out.is_file() or work.is_file())
+    if Manifest.find(out):
+        return
+    if not is_ours:
+        require_empty(out)
+    with suppress(FileNotFoundError):  # another task has finished, and is clearing up
+        (work / MARKER).mkdir(parents=True, exist_ok=True)
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return {path.name for path in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
 
 
 def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: int) -> Tokenizer:
-    """Trained once, and kept for the same command's next run."""
-    name, folder = f"bpe-{size}", out / UNFINISHED / f"bpe-{digest(size, settings.field, settings.member)}"
+    """Trained once, and kept for the same command's next run on the same files."""
+    name, folder = f"bpe-{size}", out / UNFINISHED / f"bpe-{digest(size, settings.field, settings.member, files)}"
     if manifest := Manifest.find(out):
         if manifest.tokenizer.name != name:
             require_empty(out)
@@ -59,12 +73,16 @@ def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: in
 
 
 class Job:
-    def __init__(self, files: list[File], out: Path, tokenizer: Tokenizer, settings: Settings, skip_bad: bool) -> None:
+    def __init__(
+        self, files: list[File], out: Path, tokenizer: Tokenizer, settings: Settings, skip_bad: bool, trained: bool
+    ) -> None:
+        """A `trained` tokenizer changes with the files, so the same command may find piles that another one made."""
         self.out, self.tokenizer, self.settings, self.skip_bad = out, tokenizer, settings, skip_bad
         if settings.shuffle:
             files = [files[number] for number in permutation(len(files), f"{settings.seed}/files")]
         self.parts = list(_groups(((file, file.size) for file in files), BYTES_A_TOKEN * settings.shard_tokens))
         self._way = digest(settings, tokenizer.fingerprint, tokenizer.eos_id)
+        self._options = digest(settings, tokenizer.name) if trained else self._way
         self._recipe = digest(self._way, files)
 
     def run(self, task: int, tasks: int, workers: int | None) -> Manifest | None:
@@ -88,7 +106,9 @@ class Job:
         return [part for part in range(len(self.parts)) if not _is_whole(self._piles(part))]
 
     def _require_same_way(self) -> None:
-        if any(not pile.parent.name.startswith(self._way) for pile in (self.out / UNFINISHED).glob("*/pile-*.json")):
+        if any(
+            not pile.parent.name.startswith(self._options) for pile in (self.out / UNFINISHED).glob("*/pile-*.json")
+        ):
             raise UserError(
                 f"{self.out} holds unfinished shards made with other options or another tokenizer; "
                 "repeat that command, or remove the folder"
@@ -96,7 +116,7 @@ class Job:
 
     def _folder(self, part: int) -> Path:
         """Named after the part's files, so that mending one redoes only its part."""
-        return self.out / UNFINISHED / f"{self._way}-{digest(part, self.parts[part])}"
+        return self.out / UNFINISHED / f"{self._options}-{digest(self._way, part, self.parts[part])}"
 
     def _piles(self, part: int) -> list[Pile]:
         piles, folder = [], self._folder(part)
@@ -142,7 +162,7 @@ class Job:
 
     def _on_bad(self, error: BadRecord) -> None:
         if not self.skip_bad:
-            raise UserError(f"{error}\nMend it, or pass --skip-bad; the command then carries on from its last shard")
+            raise UserError(f"{error}\nMend it, or pass --skip-bad, and run the command again")
         tqdm.write(f"skipped {error}", sys.stderr)
 
     def _finish(self) -> None:

@@ -8,14 +8,15 @@ from longcarry.configs.data import Source, is_url
 from longcarry.configs.errors import UserError
 from longcarry.data.corpus import Corpus
 from longcarry.data.foreign import open_foreign
-from longcarry.data.listing import NoMatch, find_files
+from longcarry.data.listing import NoMatch, each_once, files_by_pattern
 from longcarry.data.manifest import HOW_TO_SHARD, UNFINISHED, Manifest
 from longcarry.data.storage import File
 
 PATTERN_OR_TAR = re.compile(r"[*{\[]|\.(tar|tgz|tar\.\w+)$")
+UNREADABLE_TAR = re.compile(r"\.(tar\.(xz|lzma|lz4?|lzo|br|z|zip|7z)|txz|tbz2?|tzst)$", re.IGNORECASE)
 
 
-def open_source(source: Source, lanes: int, tokenizer: str | None) -> Corpus:
+def open_source(source: Source, lanes: int, tokenizer: str | None, prepare: bool = True) -> Corpus:
     """`tokenizer` is for shards that do not record one. The caller checks that the corpus's own suits the model."""
     paths = [path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute()) for path in source.paths]
     name = paths[0] + ", …" * (len(paths) > 1)
@@ -26,7 +27,8 @@ def open_source(source: Source, lanes: int, tokenizer: str | None) -> Corpus:
         corpus = own
     else:
         return open_foreign(name, tars, source, lanes, tokenizer)
-    corpus.prepare()
+    if prepare:
+        corpus.prepare()
     return corpus
 
 
@@ -34,11 +36,19 @@ def _find_tars(name: str, paths: list[str]) -> list[File]:
     for path in paths:
         _require_finished(path)
     try:
-        tars, why = [file for file in find_files(paths) if file.kind == ".tar"], "it has no manifest and no .tar file"
+        found, why = files_by_pattern(paths), "it has no manifest and no .tar file"
     except NoMatch as error:
-        tars, why = [], str(error)
-    if not tars:
+        found, why = {}, str(error)
+    if not (tars := each_once([file for file in files if file.kind == ".tar"] for files in found.values())):
         raise UserError(f"{name} is not a folder of shards: {why}. {HOW_TO_SHARD}")
+    for pattern, files in found.items():
+        is_named = files[0].path == (pattern if is_url(pattern) else str(Path(pattern)))
+        for file in files:
+            if file.kind != ".tar" and (is_named or UNREADABLE_TAR.search(file.path)):
+                raise UserError(
+                    f"{file.path} is no tar that can be read (.tar, .tgz, .tar.gz, .tar.zst or .tar.bz2); "
+                    "leave it out, repack it, or make shards of it with `longcarry shard`"
+                )
     return tars
 
 

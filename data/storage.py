@@ -90,6 +90,8 @@ def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator[IO[by
     """The file's contents, decompressed. `on_read` hears how many stored bytes each read took."""
     import pyarrow
 
+    if file.compression and not file.size:  # which pyarrow takes for an empty stream
+        raise UserError(f"{file.path} is damaged: it has no bytes, not even a {file.compression} header")
     try:
         with io.BufferedReader(_Ranges(file, on_read), min(BLOCK, file.size + 1)) as raw:
             yield io.BufferedReader(pyarrow.CompressedInputStream(raw, file.compression)) if file.compression else raw

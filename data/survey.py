@@ -51,12 +51,14 @@ def _lengths(corpus: Corpus, shard: Shard) -> np.ndarray:
     return np.diff(corpus.index(shard)[END], prepend=0)
 
 
-def damage(corpus: Corpus) -> list[str]:
-    """Reads everything. Returns the first fault of each shard that has one."""
+def damage(corpus: Corpus, quick: bool) -> list[str]:
+    """The first fault of each shard that has one. Reads everything; if `quick`, finds only missing and cut files."""
 
     def check(shard: Shard) -> str | None:
         try:
-            _check(corpus, shard)
+            corpus.prepare_shard(shard)
+            if not quick:
+                _check(corpus, shard)
         except UserError as error:
             return str(error)
         return None

@@ -18,6 +18,14 @@ from longcarry.data.records import MAX_BYTES, TOO_LONG, BadRecord, Record, decod
 from longcarry.data.storage import BLOCK, File, opened
 
 HIDDEN_OR_METADATA = re.compile(r"(^|/)\.[^/]*$|^__[^/]*__(/|$)")
+ABOUT_THE_TAR = re.compile(
+    r"(^|/)((readme|licen[cs]e|copying|notice|citation|changelog|checksums|(md5|sha\d+)sums?)([-_.][^/]*)?"
+    r"|([^/.]*[-_])?(meta|metadata|manifest|index|info|dataset|stats|config|success)(\.(json|ya?ml|toml))?"
+    r"|metadata\.jsonl)$",
+    re.IGNORECASE,
+)
+MANY_DOCUMENTS = re.compile(r"\.(jsonl|ndjson|parquet)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+OTHER = "other"  # the kind of a member that is not read
 MEMBERS_TO_JUDGE_BY, BYTES_TO_JUDGE_BY = 256, 2**25
 CHOOSE = "choose with --member, or a source's `member`"
 
@@ -82,15 +90,28 @@ def _entries(file: File, on_read: Callable[[int], object] = int) -> Iterator[Ite
         raise UserError(f"{file.path} is damaged: {error}") from None
 
 
+def _require_one_document(file: File, name: str) -> None:
+    if MANY_DOCUMENTS.search(name):
+        raise UserError(f"{file.path}: the member {name} holds many documents; unpack it, for `longcarry shard`")
+
+
 def _members(file: File, pattern: str | None, on_read: Callable[[int], object] = int) -> Iterator[Member]:
-    """Those whose extension or name fits the pattern; without one, all that could hold a document."""
-    pattern, passed_over, found = pattern and pattern.lower().lstrip("."), None, False
+    """Those whose extension or name fits the pattern; without one, all, of which only known kinds are read."""
+    pattern, passed_over, found = pattern and pattern.lower().lstrip("."), "", False
     with _entries(file, on_read) as entries:
         for tar, entry in entries:
             (sample, extension), where = _split(entry.name), f"{file.path}, member {entry.name}"
-            chosen = not pattern or fnmatchcase(extension, pattern) or fnmatchcase(entry.name.lower(), pattern)
-            if not (kind := chosen and (_kind(pattern) or "txt" if pattern else _kind(extension))):
-                passed_over = entry.name
+            if not pattern:
+                kind = _kind(extension)
+            elif fnmatchcase(extension, pattern) or fnmatchcase(entry.name.lower(), pattern):
+                _require_one_document(file, entry.name)
+                kind = _kind(extension) or _kind(pattern) or "txt"
+            else:
+                kind = None
+            if not kind:
+                passed_over = passed_over if MANY_DOCUMENTS.search(passed_over) else entry.name
+                if not pattern:
+                    yield Member(entry.name, sample, extension, entry.offset_data, Record(where, OTHER, b""))
                 continue
             if not entry.isreg() or entry.issparse():
                 raise UserError(f"{where}: is a link or a sparse file; make the tar of plain files")
@@ -98,6 +119,7 @@ def _members(file: File, pattern: str | None, on_read: Callable[[int], object] =
             record = Record(where, kind, tar.extractfile(entry).read()) if fits else Record.fault(where, TOO_LONG)
             yield Member(entry.name, sample, extension, entry.offset_data, record)
     if passed_over and not found:
+        _require_one_document(file, passed_over)
         wanted = f".{pattern}" if pattern else ".txt, .json, .json.gz or .npy"
         raise UserError(f"{file.path} has no {wanted} member, only such as {passed_over}; {CHOOSE}")
 
@@ -106,7 +128,7 @@ def first_documents(files: list[File], pattern: str | None, field: str) -> tuple
     """The members that the first samples have their documents in, and those documents."""
     found: dict[str, list[str | np.ndarray]] = {}
     samples, extensions, faults, size = set(), set(), [], 0
-    members = (member for file in files for member in _members(file, pattern))
+    members = (member for file in files for member in _members(file, pattern) if member.record.kind != OTHER)
     for _, sample, extension, _, record in islice(members, MEMBERS_TO_JUDGE_BY):
         try:
             document = decode(record, field)
@@ -119,7 +141,7 @@ def first_documents(files: list[File], pattern: str | None, field: str) -> tuple
             break
     if not found:
         if faults:
-            raise faults[0][2]
+            raise UserError(f"{faults[0][2]}. If the documents are in other members, {CHOOSE}")
         return Choice(pattern, "txt"), []
     kind = max(sorted(found), key=lambda kind: len(found[kind]))
     for other, documents in found.items():
@@ -136,13 +158,29 @@ def _same(one: str | np.ndarray, other: str | np.ndarray) -> bool:
 
 def documents_in(file: File, choice: Choice, field: str, on_read: Callable[[int], object] = int) -> Iterator[Member]:
     """Members need not be grouped by sample. Unless a pattern chooses them, each sample must have just one."""
-    pattern, kind, unrelated = choice
+    members = _members(file, choice.pattern, on_read)
+    return _of_one_kind(file, members, choice.kind) if choice.pattern else _one_a_sample(file, members, choice, field)
+
+
+def _of_one_kind(file: File, members: Iterator[Member], kind: str) -> Iterator[Member]:
+    """An unknown extension is read as text, unless it stands beside a known one, as a label beside a caption."""
+    is_known: dict[str, bool] = {}
+    for member in members:
+        known = _kind(member.extension) is not None
+        if member.record.kind not in (kind, "fault") or is_known.setdefault(member.sample, known) != known:
+            raise UserError(
+                f"{file.path}: the chosen members are of mixed kinds, such as {member.name} beside .{kind} documents; "
+                f"{CHOOSE}, and end it with one extension"
+            )
+        yield member
+
+
+def _one_a_sample(file: File, members: Iterator[Member], choice: Choice, field: str) -> Iterator[Member]:
+    _, kind, unrelated = choice
     taken: dict[str, str] = {}
     strays: dict[str, str] = {}
-    for member in _members(file, pattern, on_read):
-        if pattern:
-            yield member
-        elif member.record.kind in (kind, "fault") and member.extension not in unrelated:
+    for member in members:
+        if member.record.kind in (kind, "fault") and member.extension not in unrelated:
             if other := taken.get(member.sample):
                 raise UserError(
                     f"{file.path}: the members {other} and {member.name} belong to one sample; "
@@ -151,15 +189,21 @@ def documents_in(file: File, choice: Choice, field: str, on_read: Callable[[int]
             taken[member.sample] = member.name
             strays.pop(member.sample, None)
             yield member
-        elif member.sample not in taken:
-            with suppress(BadRecord):
-                decode(member.record, field)
-                strays[member.sample] = member.name
+        elif member.sample not in taken and (not ABOUT_THE_TAR.search(member.name) or _is_document(member, field)):
+            strays[member.sample] = member.name
+    for name in strays.values():
+        _require_one_document(file, name)
     if strays:
         raise UserError(
-            f"{file.path}: the member {min(strays.values())} would be left out, as the other samples "
-            f"have their document in .{kind}; {CHOOSE}"
+            f"{file.path}: the member {min(strays.values())} would be left out, as {len(strays):,} of "
+            f"{len(strays) + len(taken):,} samples have no document in .{kind}; {CHOOSE}"
         )
+
+
+def _is_document(member: Member, field: str) -> bool:
+    with suppress(BadRecord):
+        return member.record.kind != OTHER and decode(member.record, field) is not None
+    return False
 
 
 def check_headers(file: File) -> None:

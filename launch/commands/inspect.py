@@ -5,11 +5,9 @@ import json
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from pydantic import ValidationError
-
-from longcarry.configs.data import Source
+from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config, recipe_names
 from longcarry.configs.schema import Config
@@ -19,8 +17,16 @@ if TYPE_CHECKING:
     from longcarry.data.corpus import Corpus
     from longcarry.data.lanes import Cursor
     from longcarry.data.mixture import Mixture
+    from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream
 
 SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows")
+
+
+class Logged(NamedTuple):
+    """A run's tokens after a step."""
+
+    in_all: int
+    of_stream: int  # since the start, or since a branch changed the mixture, the lanes or the seed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,15 +54,12 @@ def run(options: argparse.Namespace) -> None:
     if (config := _config(options.data, options.overrides)) is None:
         if options.step:
             raise UserError(f"--step needs a YAML file, a recipe or a run folder, and {options.data} is none")
-        try:
-            source = Source(path=(options.data, *options.overrides), **keys)
-        except ValidationError as error:
-            raise UserError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-        return _survey({options.data: open_source(source, 1, None)}, options.quick)
+        source = command_line_source([options.data, *options.overrides], **keys)
+        return _survey({options.data: open_source(source, 1, None, prepare=False)}, options.quick)
     if keys:
         raise UserError(f"with a config, give --{min(keys)} as the key data.train.NAME.{min(keys)}")
     with tempfile.TemporaryDirectory() as scratch:
-        mixture, held_out = open_corpora(config, Path(scratch))
+        mixture, held_out = open_corpora(config, Path(scratch), prepare=bool(options.step))
         if options.step:
             return _show_step(config, mixture, options.step, options.lane or list(range(config.data.lanes)))
         named = {f"data.train.{name}, {share:.1%} of the tokens": corpus for name, corpus, share in mixture.parts}
@@ -72,16 +75,22 @@ def _config(given: str, overrides: list[str]) -> Config | None:
 
 
 def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
-    from longcarry.data.survey import damage, describe
+    from longcarry.data.survey import counts, damage, describe
 
     faults = []
     for name, corpus in corpora.items():
-        print(f"{name}: " + "\n".join(describe(corpus)), flush=True)
-        if not quick:
-            faults += (found := damage(corpus))
+        try:
+            corpus.prepare()
+            lines, is_whole = list(describe(corpus)), True
+        except UserError as error:  # only the first; the others are found below
+            lines, is_whole = [counts(corpus.manifest)], False
+            faults.append(str(error))
+        print(f"{name}: " + "\n".join(lines), flush=True)
+        if not (quick and is_whole):
+            faults += (found := damage(corpus, quick))
             print(f"integrity: {f'{len(found):,} DAMAGED shards' if found else 'every shard is intact'}", flush=True)
     if faults:
-        raise UserError("\n".join(faults))
+        raise UserError("\n".join(dict.fromkeys(faults)))
 
 
 def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> None:
@@ -90,8 +99,8 @@ def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) 
 
     if not all(0 <= lane < config.data.lanes for lane in lanes):
         raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")
-    (begin, end), tokenizer = _stretch(config, step), mixture.parts[0].corpus.load_tokenizer()
-    saved = _saved_cursors(config, mixture, step, lanes)
+    log, tokenizer = _log(config), mixture.parts[0].corpus.load_tokenizer()
+    saved, (begin, end) = _saved_cursors(config, mixture, log, step, lanes), _stretch(config, log, step)
     for lane in lanes:
         lane_of = partial(Lane, lane=lane, lanes=config.data.lanes, seed=config.seed)
         known = sum(place.taken for place in saved.get(lane, ()))
@@ -100,16 +109,19 @@ def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) 
         print(f"⟦step {step}, lane {lane}: its tokens {begin:,} to {end - 1:,}⟧\n{text}", flush=True)
 
 
-def _stretch(config: Config, step: int) -> tuple[int, int]:
-    """The tokens that a lane has had before and after the step. A run's log knows of branches and changed chunks."""
-    data, log = config.data, Path(config.run_dir).expanduser() / "metrics.jsonl"
-    had = {}
-    for line in log.read_text().split("\n")[:-1] if log.exists() else []:
+def _log(config: Config) -> dict[int, Logged]:
+    path, log = Path(config.run_dir).expanduser() / "metrics.jsonl", {}
+    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
         values = json.loads(line)
         if tokens := sum(value for key, value in values.items() if key.startswith("data/tokens/")):
-            had[values["step"]] = tokens // data.lanes
-    if config.checkpoint.branch_from and step < min(had, default=step + 1):
-        raise UserError(f"{config.run_dir} is a branch, and has not logged step {step}; inspect the run that did")
+            log[values["step"]] = Logged(values["tokens"], tokens)
+    return log
+
+
+def _stretch(config: Config, log: dict[int, Logged], step: int) -> tuple[int, int]:
+    """The tokens that a lane has had before and after the step. A run's log knows of branches and changed chunks."""
+    data = config.data
+    had = {logged: tokens.of_stream // data.lanes for logged, tokens in log.items()}
 
     def after(step: int) -> int:
         near = min(had, key=lambda logged: abs(logged - step), default=0)
@@ -118,23 +130,61 @@ def _stretch(config: Config, step: int) -> tuple[int, int]:
     return after(step - 1) if step > 1 else 0, after(step)
 
 
-def _saved_cursors(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> dict[int, "Cursor"]:
-    """From the last checkpoint before the step, if there is one, to shorten the way."""
+def _saved_cursors(
+    config: Config, mixture: "Mixture", log: dict[int, Logged], step: int, lanes: list[int]
+) -> dict[int, "Cursor"]:
+    """From the run's last checkpoint before the step, or else the one that it branched from. Empty at a fresh start."""
     from safetensors import safe_open
 
-    from longcarry.data.lanes import Place
-    from longcarry.launch.trainer.checkpoint_format import by_step, lane_file, read_checkpoint, verify
+    from longcarry.launch.trainer.checkpoint_format import (
+        SourceRecord,
+        Stream,
+        by_step,
+        lane_file,
+        read_checkpoint,
+        verify,
+    )
 
-    if not (paths := by_step(Path(config.run_dir).expanduser() / "checkpoints")):
+    sources = {
+        name: SourceRecord(fingerprint=one.manifest.fingerprint, share=share) for name, one, share in mixture.parts
+    }
+    now, origin = Stream(sources=sources, lanes=config.data.lanes, seed=config.seed), config.checkpoint.branch_from
+    checkpoint = None
+    if paths := by_step(Path(config.run_dir).expanduser() / "checkpoints"):
+        own = read_checkpoint(paths[max((saved for saved in paths if saved < step), default=min(paths))])
+        if own.record.stream != now:
+            raise UserError(
+                f"{config.run_dir} was trained with other data, weights, lanes or seed; set another run_dir"
+            )
+        checkpoint, origin = own if own.record.step < step else None, own.record.branched_from
+    if origin and step < min(log, default=step + 1):
+        raise UserError(f"{config.run_dir} is a branch, and has not logged step {step}; inspect the run that did")
+    if origin and checkpoint is None:
+        checkpoint = _branch_point(Path(origin).expanduser(), now, log)
+    if checkpoint is None:
         return {}
-    checkpoint = read_checkpoint(paths[max((saved for saved in paths if saved < step), default=min(paths))])
-    then, now = checkpoint.record.stream, [(corpus.manifest.fingerprint, share) for _, corpus, share in mixture.parts]
-    sources = [(source.fingerprint, source.share) for source in then.sources.values()]
-    if (sources, then.lanes, then.seed) != (now, config.data.lanes, config.seed):
-        raise UserError(f"{config.run_dir} was trained with other data, weights, lanes or seed; set another run_dir")
     cursors = {}
-    for lane in lanes if checkpoint.record.step < step else []:
+    for lane in lanes:
         verify(checkpoint, lane_file(lane))
         with safe_open(checkpoint.path / lane_file(lane), "numpy") as file:
-            cursors[lane] = tuple(Place(*row) for row in file.get_tensor("cursor").tolist())
+            cursors[lane] = checkpoint.record.stream.carry_over(file.get_tensor("cursor").tolist(), now)
     return cursors
+
+
+def _branch_point(origin: Path, now: "Stream", log: dict[int, Logged]) -> "Checkpoint | None":
+    """Where a branch's cursors came from; None if they started afresh. The trunk may have gone on since."""
+    from longcarry.launch.trainer.checkpoint_format import RECORD, by_step, read_checkpoint
+
+    first = min(log)
+    for path in reversed([*by_step(origin / "checkpoints").values()] or [origin] * (origin / RECORD).exists()):
+        record = (checkpoint := read_checkpoint(path)).record
+        if (record.stream.lanes, record.stream.seed) != (now.lanes, now.seed):
+            return None
+        # In the same mixture any earlier checkpoint leads there; in another, only the one that the counts start from.
+        before = log[first].in_all - log[first].of_stream
+        if record.step < first and (record.tokens == before or (record.stream == now and record.tokens > before)):
+            return checkpoint
+    raise UserError(
+        f"this run branched from {origin}, and that checkpoint is gone; "
+        "without it, only steps after the branch's own oldest checkpoint can be shown"
+    )

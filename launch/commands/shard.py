@@ -40,26 +40,26 @@ def task(text: str) -> tuple[int, int]:
 
 def run(options: argparse.Namespace) -> None:
     from longcarry.configs.data import is_url
-    from longcarry.data.documents import check_kind
-    from longcarry.data.listing import find_files
+    from longcarry.data.documents import input_files
     from longcarry.data.manifest import Manifest
     from longcarry.data.piles import Settings
     from longcarry.data.sharding import VALIDATION, Job, claim, trained_tokenizer
     from longcarry.data.survey import counts
     from longcarry.data.tokenizer import load_tokenizer
+    from longcarry.data.writer import require_empty
 
     if is_url(options.out):
         raise UserError("--out is a local folder; upload it afterwards")
     if options.eos and options.train_tokenizer:
         raise UserError("a trained tokenizer's EOS is <|endoftext|>; leave out --eos")
-    files, out = find_files(options.inputs), Path(options.out).expanduser()
-    for file in files:
-        check_kind(file)
+    out = Path(options.out).expanduser()
+    if not (files := input_files(options.inputs, out)):  # they all lie in it
+        require_empty(out)
     settings = Settings(**{key: value for key in Settings._fields if (value := getattr(options, key)) is not None})
     named = None if options.train_tokenizer else load_tokenizer(options.tokenizer, options.eos)
     claim(out)
     tokenizer = named or trained_tokenizer(files, out, settings, options.train_tokenizer)
-    job, (mine, tasks) = Job(files, out, tokenizer, settings, options.skip_bad), options.task
+    job, (mine, tasks) = Job(files, out, tokenizer, settings, options.skip_bad, named is None), options.task
     if (manifest := job.run(mine, tasks, options.workers)) is None:
         print(f"{out}: task {mine} is done; other tasks have {len(job.unfinished())} of {len(job.parts)} parts to go")
         return

@@ -1,5 +1,6 @@
 """Open a run's shards, and check that they suit the model."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.corpus import Corpus
 from longcarry.data.documents import read_documents, standard_library
+from longcarry.data.listing import real_path
 from longcarry.data.manifest import MANIFEST, TokenizerRecord
 from longcarry.data.mixture import Mixture, Part
 from longcarry.data.sources import open_source
@@ -15,7 +17,7 @@ from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
 
 
-def open_corpora(config: Config, run_dir: Path) -> tuple[Mixture, dict[str, Corpus]]:
+def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[Mixture, dict[str, Corpus]]:
     """What the run trains on, and its held-out sets by name."""
     data, made = config.data, run_dir / BUILT_IN_CORPUS
     validation = data.validation or {name: one for name, one in data.train.items() if one.path == BUILT_IN_CORPUS}
@@ -25,18 +27,32 @@ def open_corpora(config: Config, run_dir: Path) -> tuple[Mixture, dict[str, Corp
             _shard_standard_library(made, data.tokenizer or BYTES.name)
             source = Source(path=str(made / split))
         try:
-            corpus = open_source(source, data.lanes, data.tokenizer)
+            corpus = open_source(source, data.lanes, data.tokenizer, prepare)
             if source.tokenizer and not _is_tokenizer(source.tokenizer, used := corpus.manifest.tokenizer):
                 raise UserError(f"{corpus.folder} was made with the tokenizer {used.name}, not {source.tokenizer}")
             return corpus
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
 
-    total = sum(source.weight for source in data.train.values())
+    total = math.fsum(source.weight for source in data.train.values())  # exact, so the same in any order
     parts = [Part(name, opened("train", one), one.weight / total) for name, one in sorted(data.train.items())]
     held_out = {name: opened("validation", source) for name, source in validation.items()}
     _check_tokenizer(config, *(part.corpus for part in parts), *held_out.values())
+    _check_held_out(parts, held_out)
     return Mixture(tuple(parts)), held_out
+
+
+def _check_held_out(parts: list[Part], held_out: dict[str, Corpus]) -> None:
+    """A source may be evaluated on as a whole, but one that takes in held-out tars beside others is a mistake."""
+    held = {name: set(map(real_path, corpus.tars())) for name, corpus in held_out.items()}
+    for part in parts if held else []:
+        tars = set(map(real_path, part.corpus.tars()))
+        for name, its_tars in held.items():
+            if (both := tars & its_tars) and both != tars:
+                raise UserError(
+                    f"data.train.{part.name} takes in tars of data.validation.{name}, such as {min(both)}; "
+                    "name the tars to train on with a glob or braces, as in 'FOLDER/*.tar', or move the others away"
+                )
 
 
 def _shard_standard_library(folder: Path, tokenizer_name: str) -> None:

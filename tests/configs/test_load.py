@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import all_keys, dump_config, load_config, recipe_names
 from tests.support import ROOT
@@ -92,12 +93,37 @@ def test_a_mistake_is_named(tmp_path, text, message):
         (["tinny"], "the recipes are qwen2-0.5b-dsrn, "),
         (["wyrm"], "data.train is required; make shards with"),
         (["tiny", "train.steps"], "an override is key=value"),
+        (["tiny", "data.train.web=null"], "data.train has no source web to drop; it has main"),
+        (["tiny", "data.train.main=null"], "data.train: has no source"),
         (["tiny", "data.train="], "an override is key=value"),
     ],
 )
 def test_a_wrong_command_line_is_named(arguments, message):
     with pytest.raises(UserError, match=re.escape(message)):
         load_config(arguments[0], arguments[1:])
+
+
+@pytest.mark.parametrize("key", ["train", "validation"])
+def test_a_whole_mixture_replaces_and_a_dotted_key_edits(tmp_path, key):
+    def sources(*overrides, text=""):
+        data = load_text(tmp_path, f"base: old.yaml\n{text}", *(f"data.{key}{one}" for one in overrides)).data
+        return {name: (source.path, source.weight) for name, source in getattr(data, key).items()}
+
+    (tmp_path / "old.yaml").write_text(f"base: tiny\ndata: {{{key}: {{a: x, b: {{path: y, weight: 3}}}}}}")
+    assert sources("={b: z}") == sources(text=f"data: {{{key}: {{b: z}}}}") == {"b": ("z", 1)}
+    assert sources(".a.weight=2", ".b.path=z") == {"a": ("x", 2), "b": ("z", 3)}
+    assert sources(".b=null") == sources(".a=null", ".b=null", ".a=x") == {"a": ("x", 1)}
+    assert sources("=x", ".weight=2") == sources("=x", ".main.weight=2") == {"main": ("x", 2)}
+    assert sources("=x", ".b=y") == {"main": ("x", 1), "b": ("y", 1)}
+
+
+def test_a_password_is_told_from_a_port_and_is_not_repeated():
+    for url in ("http://127.0.0.1:80/a@b", "http://[::1]:80/a@b", "hf://datasets/a/b@main/c", "s3://a/b:c@d"):
+        assert command_line_source([url], field=None).path == url
+    for url in ("s3://key:secret/x@bucket/a", "s3://key:/secret@bucket/a", "s3://key:12secret/x@bucket/a"):
+        with pytest.raises(UserError, match="takes no password") as refusal:
+            command_line_source(["a", url])
+        assert "secret" not in str(refusal.value)
 
 
 def test_a_base_is_found_beside_its_file_and_may_share_its_name(tmp_path):

@@ -16,6 +16,7 @@ import webdataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longcarry.configs.data import Source
 from longcarry.configs.errors import UserError
 from longcarry.data import foreign
 from longcarry.data.batches import pack
@@ -156,6 +157,8 @@ def test_a_flipped_bit_is_found_by_gzips_checksum_or_by_ours(tmp_path, cache):
         ("a.b.txt a.c.txt", "*txt", [0, 1]),
         ("a.txt a.url.txt b.txt", "txt", [0, 2]),
         ("a.md a.txt", "md", [0]),
+        ("a.md b.txt", "*", [0, 1]),
+        ("README.md a.jsonl a.txt metadata.json 007_stats.json", None, [2]),
         ("README.txt 1.txt", "[0-9]*.txt", [1]),
     ],
 )
@@ -180,12 +183,47 @@ def test_member_names(tmp_path, names, member, loaded):
         ([("a.npy", npy(np.ones((2, 2), int)))], "not one row of token ids"),
         ([("a.npy", npy([1, 2])[:-1])], "member a.npy: is damaged"),
         ([("a.json.gz", gzip.compress(b"[1]", mtime=0)[:-1])], "member a.json.gz: is damaged"),
+        ([("a.txt", "x"), ("b.md", "x"), ("c.md", "x")], "b.md would be left out, as 2 of 3 samples have no document"),
+        ([("a.txt", "x"), ("a.json", "{}"), ("b.json", "{}")], "b.json would be left out"),
+        ([("README.txt", "x"), ("train.jsonl", "{}")], "train.jsonl holds many documents; unpack it"),
+        ([("a.parquet", "x"), ("LICENSE", "x")], "a.parquet holds many documents; unpack it"),
+        ([*((f"{n}.json", "{}") for n in range(256)), ("0.txt", "x")], "in other members, choose with --member"),
         ([("a.txt", " ")], "hold only empty documents"),
     ],
 )
 def test_what_cannot_be_read_for_certain_is_named(tmp_path, members, message):
     with refused(message):
         opened(write_tar(tmp_path / "a.tar", members))
+
+
+def test_chosen_members_are_read_by_their_own_extension_and_must_be_of_one_kind(tmp_path):
+    members = [(f"{split}/0.json", json.dumps({"text": split})) for split in ("train", "test")]
+    tar = write_tar(
+        tmp_path / "a.tar", [*members, ("test/1.txt", "x"), ("b/0.txt", "x"), ("b/0.cls", "3"), ("c.jsonl", "")]
+    )
+    assert texts(opened(tar, member="train/*")) == ["train"]
+    for member, message in (("b/*", "mixed kinds"), ("*/0.[jt]*", "mixed kinds"), ("jsonl", "unpack it")):
+        with refused(message):
+            opened(tar, member=member)
+
+
+def test_a_named_file_or_a_tar_that_cannot_be_read_is_not_passed_over(tmp_path):
+    tar, lines = text_tar(tmp_path / "a.tar", "a"), json_lines(tmp_path / "a.jsonl", "b")
+    assert texts(tmp_path) == texts(tmp_path / "a.*") == ["a"]
+    (tmp_path / "b.tar.xz").write_bytes(b"x")
+    for way, name in (([tar, lines], "a.jsonl"), (tmp_path / "a.{tar,jsonl}", "a.jsonl"), (tmp_path, "b.tar.xz")):
+        with refused(f"{name} is no tar that can be read"):
+            opened(way)
+
+
+@pytest.mark.parametrize("pattern", ["*.tar", "{0..1}.tar"])
+def test_a_saved_source_keeps_its_links_and_its_folder_may_have_any_name(tmp_path, monkeypatch, pattern):
+    (folder := tmp_path / "runs [v1] {a,b}").mkdir()
+    for n in "01":
+        (folder / f"{n}.tar").symlink_to(text_tar(tmp_path / f"blobs/{n}", n))
+    monkeypatch.chdir(folder)
+    assert texts(pattern) == texts(Source(path=pattern).absolute().path) == ["0", "1"]
+    assert texts(Source(path="1.tar").absolute().path) == ["1"]
 
 
 def test_a_link_is_not_passed_over(tmp_path):

@@ -1,13 +1,21 @@
 import json
+import os
 import re
+import shutil
+import zlib
 from itertools import islice
+from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from longcarry.configs.load import load_config
-from longcarry.data.batches import batches
+from longcarry.data.batches import batches, pack
+from longcarry.data.lanes import Lane
 from longcarry.data.layout import deal
 from longcarry.launch.cli import main
+from longcarry.launch.trainer.checkpoint_format import RECORD, Record, Stream, folder_name, lane_file
 from longcarry.launch.trainer.corpora import open_corpora
 from tests.data.support import flip, json_lines, npy, numbered, shard, text_tar, texts, write_tar
 
@@ -48,6 +56,16 @@ def test_every_damaged_shard_is_named(ours, inspect, file, offset):
     assert set(re.findall(r"shard-\d+", str(refusal.value))) == {"shard-000000", "shard-000002"}
 
 
+def test_cut_shards_hide_neither_each_other_nor_other_damage(ours, inspect):
+    for name in ("shard-000000.tar", "shard-000002.index.npy"):
+        os.truncate(ours / name, 150)
+    flip(ours / "shard-000001.tar", 640)
+    for arguments, named in (([ours], "012"), (["tiny", f"data.train={ours}", "--quick"], "02")):
+        with pytest.raises(SystemExit) as refusal:
+            inspect(*arguments)
+        assert re.findall(r"shard-00000(\d).*", str(refusal.value)) == list(named)
+
+
 @pytest.fixture
 def config(tmp_path, ours):
     write_tar(tmp_path / "windows.tar", [(f"{n}.npy", npy([*b"tail", 256, *f"head {n}".encode()])) for n in range(9)])
@@ -72,6 +90,44 @@ def test_a_steps_text_is_the_trainers_batch(config, inspect, tmp_path, step):
         printed = inspect(config, "--step", step, "--lane", lane)
         assert re.sub(r"⟦(step|continued).*?⟧|\n", "", re.sub(r"⟦start:.*?⟧", "⟦start⟧", printed)) == expected
         assert printed in inspect(config, "--step", step)
+
+
+def pretend_to_train(config, step, origin=None):
+    """Leaves a checkpoint of the data's side of a run, with a lane that went on from `origin`, and logs each step."""
+    run, mixture = Path(config.run_dir), open_corpora(config, Path())[0]
+    sources = {name: {"fingerprint": one.manifest.fingerprint, "share": share} for name, one, share in mixture.parts}
+    stream, (before, then, rows) = Stream(sources=sources, lanes=1, seed=config.seed), origin or (0, None, None)
+    cursor = then.carry_over(rows, stream) if then and then.seed == stream.seed else None
+    lane, log, text = Lane(mixture, 0, 1, config.seed, cursor), "", {}
+    for done in range(before + 1, step + 1):
+        text[done] = "".join(chr(token) for token in pack([lane], 1, 40).tokens[0] if token != 256)
+        log += (
+            json.dumps({"step": done, "tokens": 40 * done, "data/tokens/all": sum(p.taken for p in lane.cursor)}) + "\n"
+        )
+    (folder := run / "checkpoints" / folder_name(step) / "lanes").mkdir(parents=True)
+    (folder.parent / lane_file(0)).write_bytes(saved := save({"cursor": np.array(lane.cursor)}))
+    fields = {"optimizer": "", "updates": {}, "recent_losses": [], "milestone": False, "model": config.model}
+    fields |= {"branched_from": config.checkpoint.branch_from, "crc32": {lane_file(0): zlib.crc32(saved)}}
+    record = Record(step=step, tokens=40 * step, tokenizer=mixture.tokenizer, stream=stream, **fields)
+    (folder.parent / RECORD).write_bytes(record.to_bytes())
+    (run / "metrics.jsonl").write_text(log)
+    return (step, stream, lane.cursor), text
+
+
+@pytest.mark.parametrize("change", ["data.train.prose=null", "seed=1", "train.steps=99"])
+def test_a_branch_shows_its_true_batch_or_none(config, inspect, tmp_path, change):
+    keys = ["data={lanes: 1, chunks_per_step: 1, ramp: []}"]
+    trunk = load_config(str(config), keys)
+    _, (origin, _), _ = (pretend_to_train(trunk, step) for step in (1, 3, 6))
+    keys += [change, f"run_dir={tmp_path}/branch"]
+    _, text = pretend_to_train(load_config(str(config), [*keys, f"checkpoint.branch_from={trunk.run_dir}"]), 8, origin)
+    for step in (4, 7):  # the config no longer names the trunk, as after a resume with branch_from=null
+        assert re.sub(r"⟦.*?⟧|\n", "", inspect(config, *keys, f"--step={step}")) == text[step]
+    with pytest.raises(SystemExit, match="has not logged step 3"):
+        inspect(config, *keys, "--step=3")
+    shutil.rmtree(tmp_path / ("run/checkpoints/step-00000003" if "prose" in change else "run"))
+    with pytest.raises(SystemExit, match="that checkpoint is gone"):
+        inspect(config, *keys, "--step=4")
 
 
 def test_a_document_is_traced_to_its_shard(config, ours, inspect):

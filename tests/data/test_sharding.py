@@ -134,6 +134,17 @@ def test_a_trained_tokenizer_has_the_size_asked_for_and_stays_with_the_shards(tm
     assert contents(tmp_path / "tasks") == contents(out)
 
 
+def test_a_tokenizer_is_trained_again_when_its_input_is_mended(tmp_path, files):
+    options, good = [files, "--train-tokenizer=300", "--shard-tokens=1000"], (files / "5.jsonl").read_text()
+    (files / "5.jsonl").write_text(json.dumps({"text": "zzzz " * 500}) + "\noops")
+    with pytest.raises(SystemExit, match="line 2: not JSON"):
+        shard(tmp_path / "out", *options, tokenizer=None)
+    assert any(tmp_path.glob("out/.partial/*/pile-0.json"))
+    (files / "5.jsonl").write_text(good)
+    mended, fresh = (contents(shard(tmp_path / out, *options, tokenizer=None)) for out in ("out", "fresh"))
+    assert mended == fresh
+
+
 @pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
 def test_a_long_text_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatch, style):
     text = Path(json.decoder.__file__).read_text() + f"大きい、小さい。 {SEPARATOR} e\u0301" * 300

@@ -130,6 +130,8 @@ def test_our_shards_keep_their_manifest_however_they_are_named(tmp_path, lines):
         ("a.jsonl", b"[" * 2000, "a.jsonl, line 1: "),
         ("a.tar", b"", "a.tar is damaged"),
         ("a.txt", b"\n", "no document with any text"),
+        ("a.jsonl.gz", b"", "a.jsonl.gz is damaged: it has no bytes"),
+        ("a.txt.zst", b"", "a.txt.zst is damaged: it has no bytes"),
         ("a.zip", b"", "cannot read .zip files"),
         ("a.parquet", b"PAR1", "a.parquet: "),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-12], "a.jsonl.gz: Truncated"),
@@ -159,6 +161,33 @@ def test_shards_are_never_overwritten_and_no_match_is_an_error(tmp_path, lines):
     with pytest.raises(SystemExit, match=r"c\.jsonl matches no file"):
         shard(tmp_path / "other", tmp_path / "{b,c}.jsonl")
     assert contents(out) == before
+
+
+@pytest.mark.parametrize("theirs", ["manifest.json", ".partial/notes"])
+def test_another_tools_folder_is_left_as_it_was(tmp_path, lines, theirs):
+    out = write_tar(tmp_path / "out/shard-000000.tar", [("0.txt", "mine")]).parent
+    json_lines(out / theirs, "a")
+    before = set(out.rglob("*")), contents(out)
+    with pytest.raises(SystemExit, match="is not an empty folder"):
+        shard(out, lines, "--train-tokenizer=260", tokenizer=None)
+    assert (set(out.rglob("*")), contents(out)) == before
+
+
+def test_strays_beside_files_of_many_documents_are_refused_with_a_glob_that_works(tmp_path):
+    folder = json_lines(tmp_path / "in/a.jsonl", "a").parent
+    json_lines(folder / "a.jsonl.bak", "a")
+    write_tar(folder / "b/c.tar.gz", [("0.txt", "c")])
+    (folder / "README.md").write_text("read me")
+    (folder / "_SUCCESS").touch()
+    with pytest.raises(SystemExit, match=r"also README\.md, a\.jsonl\.bak, which") as refusal:
+        shard(tmp_path / "out", folder)
+    glob = re.search("Give '(.*)'", str(refusal.value))[1]
+    assert texts(shard(tmp_path / "out", glob, folder / "README.md")) == ["read me", "a", "c"]
+
+
+def test_the_output_may_lie_inside_the_input(tmp_path, lines):
+    first = contents(shard(tmp_path / "shards", tmp_path))
+    assert contents(shard(tmp_path / "shards", tmp_path)) == first
 
 
 def test_a_document_over_the_limit_is_refused_unread(tmp_path):

@@ -72,6 +72,29 @@ def test_sources_whose_tokenizers_differ_are_refused(tmp_path, config_file, mixe
             open_corpora(load_config(str(config_file), [*mixed, override]), tmp_path)
 
 
+def test_held_out_tars_are_not_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("LONGCARRY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    text_tar(tmp_path / "v/a.tar", "a")
+    text_tar(tmp_path / "v/validation/a.tar.gz", "b")
+    keys = ["data.validation=v/validation", "data.tokenizer=bytes"]
+    open_corpora(load_config("tiny", ["data.train=v/*.tar", *keys]), tmp_path)
+    with pytest.raises(UserError, match=r"data\.train\.main takes in tars of data\.validation\.main"):
+        open_corpora(load_config("tiny", ["data.train=v", *keys]), tmp_path)
+
+
+def test_the_order_of_sources_changes_no_share(tmp_path, config_file):
+    def shares(order):
+        weights = {"a": 0.1, "b": 0.2, "c": 0.7}
+        train = {name: {"path": f"{config_file.parent}/train", "weight": weights[name]} for name in order}
+        return [
+            part.share
+            for part in open_corpora(load_config("tiny", [f"data.train={json.dumps(train)}"]), tmp_path)[0].parts
+        ]
+
+    assert shares("abc") == shares("cba")
+
+
 def test_the_ways_to_write_a_source(tmp_path, monkeypatch):
     def sources(*overrides):
         return load_config("tiny", overrides).data.absolute().train
@@ -81,7 +104,7 @@ def test_the_ways_to_write_a_source(tmp_path, monkeypatch):
     assert sources("data.train=[a, s3://b/c]")["main"].path == (f"{tmp_path}/a", "s3://b/c")
     assert sources("data.train.path=a", "data.train.field=body")["main"].field == "body"
     with pytest.raises(UserError, match="`field` is a key of a source; give `path` beside it"):
-        sources("data.train=a", "data.train.field=body")
+        sources("data.train={field: body}")
 
 
 def test_yaml_as_people_save_it(tmp_path):
