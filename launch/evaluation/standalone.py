@@ -6,7 +6,7 @@ from argparse import Namespace
 from itertools import count
 from pathlib import Path
 
-from longcarry.configs.data import Source
+from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
 from longcarry.data.batches import MicroBatch
 from longcarry.data.layout import Layout
@@ -31,7 +31,9 @@ LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole co
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     saved, on_gpu = _same_on_all(options.model, ranks), ranks.device.type == "cuda"
     config, own = saved.model, saved.tokenizer
-    corpus = ranks.first_says(lambda: open_source(Source(path=options.data), options.lanes, options.tokenizer))
+    corpus = ranks.first_says(
+        lambda: open_source(command_line_source([options.data]), options.lanes, options.tokenizer)
+    )
     used = corpus.manifest.tokenizer
     if used.vocab_size > config.vocab_size or (own and not own.gives_the_ids_of(used)):
         raise UserError(
