@@ -9,7 +9,7 @@ from pathlib import Path
 
 def longcarry(*arguments: object, threads: int | None = None) -> None:
     limit = {"OMP_NUM_THREADS": str(threads)} if threads else {}
-    command = [sys.executable, "-c", "from longcarry.launch.cli import main; main()", *map(str, arguments)]
+    command = [sys.executable, "-c", "from longcarry.launch.cli import script; script()", *map(str, arguments)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | limit)
 
 

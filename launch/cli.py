@@ -1,14 +1,40 @@
 """The `longcarry` command."""
 
 import argparse
+import atexit
 import errno
 import importlib
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 
 from longcarry.configs.errors import UserError
 from longcarry.launch import commands
+
+
+def script(*first: str) -> None:
+    """`main`, as a whole process, which ends after the exit handlers and before the interpreter is taken down.
+
+    A collective's thread that still lets go of a tensor then would abort, and a job that has saved would look crashed.
+    """
+    status = 1
+
+    @atexit.register  # first, so that it runs last
+    def end() -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:
+                os._exit(status or 120)  # as Python does
+        os._exit(status)
+
+    try:
+        main([*first, *sys.argv[1:]])
+        status = 0
+    except SystemExit as leaving:
+        status = 1 if isinstance(leaving.code, str) else leaving.code or 0
+        raise
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

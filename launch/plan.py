@@ -73,20 +73,23 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     passes = len(deal(config.data.lanes, train.micro_batch, 0, ranks).groups) * config.data.chunks_per_step
     gathers = 2 * passes + (passes - passes // config.data.chunks_per_step if train.carry == "exact" else 0)
     by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
-    hidden = {name: shape for name, shape in shapes.items() if takes_muon(config.optimizer, name, shape)}
-    for_muon = _count(hidden) * ((4 if train.zero == 3 else 8) + width)
+    for_muon = _under_muon(config, shapes) * ((4 if train.zero == 3 else 8) + width)
     return (_count(shapes) * by_stage[train.zero] + for_muon) * (ranks - 1) / ranks
 
 
 def checkpoint_size(config: Config, shapes: Shapes) -> float:
     """Bytes, when every window is full."""
-    return 12 * _count(shapes) + config.data.lanes * _lane_size(config)
+    return 12 * _count(shapes) - 4 * _under_muon(config, shapes) + config.data.lanes * _lane_size(config)
 
 
 def _lane_size(config: Config) -> int:
     return sum(
         x.nbytes for x in State.zeros(config.model, 1, DTYPES[config.train.precision], "meta").tensors().values()
     )
+
+
+def _under_muon(config: Config, shapes: Shapes) -> int:
+    return _count({name: shape for name, shape in shapes.items() if takes_muon(config.optimizer, name, shape)})
 
 
 def _count(shapes: Shapes) -> int:

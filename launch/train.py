@@ -1,8 +1,6 @@
 """What launchers run: the same as `longcarry train`."""
 
-import sys
-
-from longcarry.launch.cli import main
+from longcarry.launch.cli import script
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    script("train")

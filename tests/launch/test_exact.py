@@ -38,7 +38,7 @@ def gradients(ranks, config, weights, rows):
     "options",
     [
         "train.zero=1",
-        "train.zero=2 train.kernels=triton",
+        "train.zero=2 train.kernels=triton model.dsrn.stride=2",
         "train.zero=3",
         "train.zero=3 train.activation_checkpointing=true",
         "train.carry=detached",

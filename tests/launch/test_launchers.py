@@ -61,6 +61,18 @@ def test_mistakes_are_refused_before_torch_is_imported(config_file):
         assert (result.returncode, result.stdout) == (1, "False\n") and message in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"), [("--help", 0, "usage"), ("train", 2, ""), ("train x", 1, "")]
+)
+def test_an_abort_while_python_is_taken_down_changes_no_exit_status(arguments, status, words):
+    script = (
+        "import os\nclass Late:\n  def __del__(self, abort=os.abort): abort()\nlate = Late()\n"
+        "from longcarry.launch.cli import script; script()"
+    )
+    result = subprocess.run([sys.executable, "-c", script, *arguments.split()], capture_output=True, text=True)
+    assert result.returncode == status and words in result.stdout and bool(result.stderr) == bool(status)
+
+
 def test_compiled_kernels_are_cached_on_the_node_and_not_at_home(tmp_path):
     with (
         mock.patch.dict(os.environ, {"HOME": "/shared/home"}, clear=True),

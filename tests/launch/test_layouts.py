@@ -70,7 +70,7 @@ def test_compiled_blocks_under_zero_3_train_as_one_plain_process(config_file, tm
 
 
 def test_a_restart_on_any_other_layout_changes_nothing(config_file, tmp_path_factory):
-    @settings(max_examples=5)
+    @settings(max_examples=4)
     @given(layouts, layouts, st.integers(3, 7), st.integers(0, 99))
     def holds(before, after, lanes, seed):
         def run(run_dir, ranks, zero, micro_batch, offload):

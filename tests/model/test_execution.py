@@ -7,7 +7,7 @@ from torch._dynamo.utils import counters
 from longcarry.kernels.checks import relative_error
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
-from tests.support import BACKENDS, DEVICE, each_backend, flat, lively, packed, shape, zero_state
+from tests.support import BACKENDS, DEVICE, ON_GPU, each_backend, flat, lively, packed, shape, zero_state
 
 
 def two_chunks(model, lengths):
@@ -51,7 +51,9 @@ def test_layers_compile_whole_and_once_however_the_documents_vary(backend):
     counters.clear()
     config = shape(num_hidden_layers=5)
     compiled, eager = lively(config, backend, compiled=True), lively(config, backend)
-    results = [two_chunks(compiled, lengths) for lengths in ([24], [3, 1, 14, 6])]
+    # Inductor takes a minute on a CPU, and test_layouts.py runs it on the portable kernels.
+    with torch.compiler.set_stance(force_backend="aot_eager" if backend == "portable" and not ON_GPU else None):
+        results = [two_chunks(compiled, lengths) for lengths in ([24], [3, 1, 14, 6])]
     assert counters["stats"]["unique_graphs"] == 5  # layers with no, one and many sources; the injector; the loss
     assert not counters["graph_break"]
     assert max(map(relative_error, results[1], two_chunks(eager, [3, 1, 14, 6]))) < 1e-5

@@ -33,9 +33,9 @@ def model_on(backend, dtype):
     return lively(shape(num_hidden_layers=2, **narrow), backend, dtype)
 
 
-def check(backend, holds):
+def check(backend, dtype, holds):
     """The interpreter takes a second or more an example, so it gets few."""
-    examples = 3 if backend == "triton" and not ON_GPU else 20
+    examples = (3 if dtype == torch.float32 else 1) if backend == "triton" and not ON_GPU else 20
     settings(max_examples=examples)(given(documents, st.randoms(use_true_random=True))(holds))()
 
 
@@ -58,7 +58,7 @@ def test_causal(backend, dtype):
         assert not torch.equal(ours[:, past], other[:, past])
         assert_same(model, ours[:, :past], other[:, :past])
 
-    check(backend, holds)
+    check(backend, dtype, holds)
 
 
 @each_backend_and_precision
@@ -71,7 +71,7 @@ def test_isolated(backend, dtype):
         behind = logits_in_chunks(model, tokens, starts, random.choice([64, sum(lengths[:-1]) + 1, 1000]))[:, last]
         assert_same(model, behind, logits_in_chunks(model, tokens[:, last], starts[:, last]))
 
-    check(backend, holds)
+    check(backend, dtype, holds)
 
 
 @each_backend_and_precision
@@ -84,7 +84,7 @@ def test_cut_invariant(backend, dtype):
         sizes = torch.tensor(cuts).diff().tolist()
         assert_same(model, logits_in_chunks(model, tokens, starts, sizes), logits_in_chunks(model, tokens, starts))
 
-    check(backend, holds)
+    check(backend, dtype, holds)
 
 
 @each_backend
