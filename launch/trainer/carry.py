@@ -1,6 +1,7 @@
 """Forward and backward over one group of lanes' chunks of a step."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -28,12 +29,15 @@ def none(engine: Engine, chunks: list[MicroBatch], state: State, note: Note) -> 
 
 def exact(engine: Engine, chunks: list[MicroBatch], state: State, note: Note) -> State:
     """The uncut gradient, from one chunk's activations at a time: find the state at each cut, then walk back."""
-    at_cuts = [state]
-    for micro in chunks[:-1]:
-        at_cuts.append(engine.advance(micro, at_cuts[-1]))
+    # In one piece: states that lay scattered among the freed activations would take twice their size.
+    at_cuts = state.map(lambda x: x.new_empty(len(chunks), *x.shape))
+    for cut in range(len(chunks)):
+        state = engine.advance(chunks[cut - 1], state) if cut else state
+        for kept, x in zip(at_cuts.tensors().values(), state.tensors().values(), strict=True):
+            kept[cut] = x
     later: dict[str, Tensor] = {}  # the gradient of the later chunks' loss, by the state that this chunk leaves
-    for micro in reversed(chunks):
-        entering = at_cuts.pop().map(lambda x: x.detach().requires_grad_(bool(at_cuts) and x.is_floating_point()))
+    for cut, micro in reversed(list(enumerate(chunks))):
+        entering = at_cuts.map(partial(_leaf, cut))
         output = engine.forward(micro, entering)
         if micro is chunks[-1]:
             state = output.state.map(Tensor.detach)
@@ -41,3 +45,7 @@ def exact(engine: Engine, chunks: list[MicroBatch], state: State, note: Note) ->
         engine.backward(note(output) + sum((leaving[name] * grad).sum() for name, grad in later.items()))
         later = {name: engine.gradient_of(x) for name, x in entering.tensors().items() if x.grad is not None}
     return state
+
+
+def _leaf(cut: int, stored: Tensor) -> Tensor:
+    return stored[cut].clone().requires_grad_(cut > 0 and stored.is_floating_point())
