@@ -10,7 +10,7 @@ model:
   dsrn: {stride: 2, state_dim: 64, half_life: [1, 4096]}
   moda: {depth_kv_heads: 2}
 data: {train: python-stdlib, lanes: 8, chunk: 256}
-train: {steps: 300, micro_batch: 8, precision: fp32}
+train: {steps: 200, micro_batch: 8, precision: fp32}
 optimizer: {name: muon, lr: 3e-3, warmup_steps: 20}
 eval: {every: 50, tokens: 16384}
 checkpoint: {every: 100}
