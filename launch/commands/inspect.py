@@ -136,19 +136,9 @@ def _saved_cursors(
     """From the run's last checkpoint before the step, or else the one that it branched from. Empty at a fresh start."""
     from safetensors import safe_open
 
-    from longcarry.launch.trainer.checkpoint_format import (
-        SourceRecord,
-        Stream,
-        by_step,
-        lane_file,
-        read_checkpoint,
-        verify,
-    )
+    from longcarry.launch.trainer.checkpoint_format import by_step, lane_file, read_checkpoint, stream_of, verify
 
-    sources = {
-        name: SourceRecord(fingerprint=one.manifest.fingerprint, share=share) for name, one, share in mixture.parts
-    }
-    now, origin = Stream(sources=sources, lanes=config.data.lanes, seed=config.seed), config.checkpoint.branch_from
+    now, origin = stream_of(config, mixture), config.checkpoint.branch_from
     checkpoint = None
     if paths := by_step(Path(config.run_dir).expanduser() / "checkpoints"):
         own = read_checkpoint(paths[max((saved for saved in paths if saved < step), default=min(paths))])
@@ -178,7 +168,7 @@ def _branch_point(origin: Path, now: "Stream", log: dict[int, Logged]) -> "Check
     first = min(log)
     for path in reversed([*by_step(origin / "checkpoints").values()] or [origin] * (origin / RECORD).exists()):
         record = (checkpoint := read_checkpoint(path)).record
-        if (record.stream.lanes, record.stream.seed) != (now.lanes, now.seed):
+        if not record.stream.deals_as(now):
             return None
         # In the same mixture any earlier checkpoint leads there; in another, only the one that the counts start from.
         before = log[first].in_all - log[first].of_stream

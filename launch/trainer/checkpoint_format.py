@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import ModelConfig
+from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.lanes import Cursor, Place
 from longcarry.data.manifest import TokenizerRecord
+from longcarry.data.mixture import Mixture
 
 RECORD = "checkpoint.json"
 VERSION = 1
@@ -30,6 +31,10 @@ class Stream(BaseModel):
     lanes: int
     seed: int
 
+    def deals_as(self, other: "Stream") -> bool:
+        """Whether a place in a source means the same in both."""
+        return (self.lanes, self.seed) == (other.lanes, other.seed)
+
     def carry_over(self, rows: list[list[int]], now: "Stream") -> Cursor:
         """A lane's saved cursor. In another mixture each source keeps its place, and the shares count from here."""
         places = [Place(*row) for row in rows]
@@ -37,6 +42,14 @@ class Stream(BaseModel):
             return tuple(places)
         known = {source.fingerprint: place for source, place in zip(self.sources.values(), places, strict=True)}
         return tuple(known.pop(source.fingerprint, Place())._replace(taken=0) for source in now.sources.values())
+
+
+def stream_of(config: Config, mixture: Mixture) -> Stream:
+    sources = {
+        name: SourceRecord(fingerprint=corpus.manifest.fingerprint, share=share)
+        for name, corpus, share in mixture.parts
+    }
+    return Stream(sources=sources, lanes=config.data.lanes, seed=config.seed)
 
 
 class Record(BaseModel):

@@ -16,7 +16,7 @@ from longcarry.data.mixture import Mixture
 from longcarry.launch.plan import summary
 from longcarry.launch.saved import check_source
 from longcarry.launch.trainer import run_folder
-from longcarry.launch.trainer.checkpoint_format import Record, folder_name
+from longcarry.launch.trainer.checkpoint_format import Record, folder_name, stream_of
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.kernel_choice import choose_execution
@@ -24,7 +24,7 @@ from longcarry.launch.trainer.metrics import Metrics
 from longcarry.launch.trainer.monitor import Monitor
 from longcarry.launch.trainer.progress import Progress, restore, snapshot
 from longcarry.launch.trainer.ranks import Ranks
-from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts, stream_of
+from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts
 from longcarry.launch.trainer.saver import Saver
 from longcarry.launch.trainer.step import take_step
 from longcarry.launch.watch import PLANNED

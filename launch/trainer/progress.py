@@ -69,7 +69,7 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     progress.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
     if record.stream == stream:
         progress.recent_losses = list(record.recent_losses)
-    if (record.stream.lanes, record.stream.seed) != (stream.lanes, stream.seed):
+    if not record.stream.deals_as(stream):
         return progress
     for lanes, state in zip(layout.groups, progress.states, strict=True):
         for row, lane in enumerate(lanes):

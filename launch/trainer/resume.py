@@ -12,22 +12,13 @@ from longcarry.data.mixture import Mixture
 from longcarry.launch.trainer.checkpoint_format import (
     Checkpoint,
     Damaged,
-    SourceRecord,
-    Stream,
     by_step,
     read_checkpoint,
+    stream_of,
     verify,
 )
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
-
-
-def stream_of(config: Config, mixture: Mixture) -> Stream:
-    sources = {
-        name: SourceRecord(fingerprint=corpus.manifest.fingerprint, share=share)
-        for name, corpus, share in mixture.parts
-    }
-    return Stream(sources=sources, lanes=config.data.lanes, seed=config.seed)
 
 
 def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks: Ranks) -> Checkpoint | None:
@@ -59,7 +50,7 @@ def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks:
     if found.record.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {found.record.step}; give more than that")
     if changes := list(_stream_changes(found, config, mixture)):
-        same_lanes = (found.record.stream.lanes, found.record.stream.seed) == (config.data.lanes, config.seed)
+        same_lanes = found.record.stream.deals_as(stream_of(config, mixture))
         effect = "sources that the checkpoint had go on from their place" if same_lanes else "all data starts afresh"
         ranks.say(f"{'; '.join(changes)}: {effect}")
     return found
