@@ -1,98 +1,90 @@
-"""Window attention over tiles of queries. A tile reads only the keys that it sees, so short documents cost little."""
+"""Window attention over tiles of queries. A tile reads only the keys that it sees, so short documents cost little.
 
+A tile's scores are laid out keys by queries, stay in a CPU's cache, and change in place. They are in base 2, as exp2
+takes half the time of exp.
+"""
+
+import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from longcarry.kernels.softcap import cap
 from longcarry.kernels.window_attention import WindowAttention
 
-TILE = 256
-
-Index = tuple[slice, slice, slice]
-
-
-def _wide(x: Tensor) -> Tensor:
-    """Heads before tokens, in fp32 or better."""
-    return x.transpose(1, 2).to(torch.promote_types(x.dtype, torch.float32))
+TILE = 128
+LOG2_E = math.log2(math.e)
 
 
-def _tiles(
-    first: Tensor, carried: int, dtype: torch.dtype, fused: bool
-) -> Iterator[tuple[Index, Index, Tensor | None]]:
-    """Each tile's queries, its keys, and the bias that hides a key from a query: None where it is merely causal."""
-    count, length = first.shape
-    together = count if carried <= TILE // 2 else 1  # a short window leaves a row little to skip
-    index = torch.arange(carried + length, device=first.device)
+class Tile(NamedTuple):
+    queries: tuple[slice, slice]  # into what `_by_group` returns
+    keys: tuple[slice, slice]
+    biases: list[tuple[slice, Tensor]]  # those of the keys that some query does not see, and -inf where it does not
+
+    def hide(self, scores: Tensor) -> Tensor:
+        for keys, bias in self.biases:
+            scores[:, keys].add_(bias)
+        return scores
+
+
+def _tiles(first: Tensor, q: Tensor, k: Tensor) -> Iterator[Tile]:
+    (count, length, heads, _), (carried, groups) = q.shape, (k.shape[1] - q.shape[1], k.shape[2])
+    members, dtype = heads // groups, torch.promote_types(q.dtype, torch.float32)
+    together = count if carried <= TILE else 1  # a short window leaves a row little to skip
+    size = min(length, TILE // 2 if carried <= TILE or members > 1 else TILE)
+    index, zero = torch.arange(carried + length, device=q.device)[:, None], q.new_zeros((), dtype=dtype)
+    later = zero.masked_fill(index[:size] > index[:size].T, -torch.inf).repeat_interleave(members, 1)
     for row in range(0, count, together):
-        rows, done = slice(row, row + together), 0
-        lows = first[rows].amin(0)
-        for begin, end in [*(_openings(lows, carried) if fused and together == 1 else []), (length, length)]:
-            for top, low in zip(range(done, begin, TILE), lows[done:begin:TILE].tolist(), strict=True):
-                queries = slice(top, min(top + TILE, begin))
-                keys = slice(low, carried + queries.stop)
-                hidden = (index[keys] < first[rows, None, queries, None]) | (
-                    index[keys] > index[carried:][queries, None]
+        rows = slice(row * groups, (row + together) * groups)
+        firsts = first[row : row + together].repeat_interleave(members, 1)[:, None]
+        if together > 1:
+            firsts = firsts.repeat_interleave(groups, 0)
+        lows, highs = (bound.tolist() for bound in first[row : row + together].aminmax(dim=0))
+        for begin in range(0, length, size):
+            end = min(begin + size, length)
+            queries, low, high = slice(begin * members, end * members), lows[begin], highs[end - 1]
+            biases = [(slice(begin - end, None), later[: end - begin, : (end - begin) * members])]
+            if high > low:
+                biases.append(
+                    (slice(high - low), torch.where(index[low:high] < firsts[..., queries], -torch.inf, zero))
                 )
-                bias = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-                yield (rows, slice(None), queries), (rows, slice(None), keys), bias
-            if (done := end) > begin:
-                yield (
-                    (rows, slice(None), slice(begin, end)),
-                    (rows, slice(None), slice(carried + begin, carried + end)),
-                    None,
-                )
+            yield Tile((rows, queries), (rows, slice(low, carried + end)), biases)
 
 
-def _openings(first: Tensor, carried: int) -> list[tuple[int, int]]:
-    """From each start until the window slides or the document ends, where that is worth a call of its own."""
-    keys, sizes = first.unique_consecutive(return_counts=True)
-    ends = sizes.cumsum(0)
-    wanted = (keys == carried + ends - sizes) & (sizes >= TILE // 4)
-    return list(zip((ends - sizes)[wanted].tolist(), ends[wanted].tolist(), strict=True))
+def _by_group(x: Tensor, groups: int, last: Tensor | float | None = None) -> Tensor:
+    """[B, T, H, d] as [B × G, T × H / G, d], in fp32 or better, so that the heads that share keys share a product.
+
+    `last` becomes one more column. Against a column of ones, it is added to a product at no cost.
+    """
+    source, width = x.unflatten(2, (groups, -1)).transpose(1, 2), x.shape[3]
+    out = x.new_empty(*source.shape[:4], width + (last is not None), dtype=torch.promote_types(x.dtype, torch.float32))
+    out[..., :width] = source
+    if last is not None:
+        out[..., width] = last.unflatten(2, (groups, -1)).transpose(1, 2) if isinstance(last, Tensor) else last
+    return out.flatten(2, 3).flatten(0, 1)
 
 
-def _grouped(x: Tensor, k: Tensor) -> Tensor:
-    return x.unflatten(1, (k.shape[1], -1))
+def _fill(output: Tensor, grouped: Tensor, factor: Tensor | float) -> None:
+    """The way back."""
+    target = output.unflatten(2, (len(grouped) // len(output), -1)).transpose(1, 2)
+    if isinstance(factor, Tensor):
+        factor = factor.view(*target.shape[:4], 1)
+    torch.mul(grouped.view(target.shape), factor, out=target)
 
 
-def _scores(q: Tensor, k: Tensor, softcap: float | None) -> Tensor:
-    return cap(torch.einsum("bgrtd,bgsd->bgrts", _grouped(q * q.shape[-1] ** -0.5, k), k), softcap)
+def _room(tiles: list[Tile], keys: Tensor, queries: Tensor) -> Tensor:
+    """For any tile's scores. They all take the same memory, which so stays in the cache."""
+    return keys.new_empty(max(keys[tile.keys].shape[:2].numel() for tile in tiles) * queries[tiles[0].queries].shape[1])
 
 
-def _attend_tile(
-    q: Tensor, k: Tensor, v: Tensor, bias: Any, softcap: float | None, fused: bool
-) -> tuple[Tensor, Tensor]:
-    if fused:
-        # The kernel behind scaled_dot_product_attention, which itself keeps the log-sum-exp back.
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, bias is None, attn_mask=bias)
-    scores = _scores(q, k, softcap) + bias[:, None]
-    weights = scores.softmax(-1)
-    lse = scores.amax(-1) - weights.amax(-1).log()
-    return torch.einsum("bgrts,bgsd->bgrtd", weights, v).flatten(1, 2), lse.flatten(1, 2)
+def _products(keys: Tensor, queries: Tensor, room: Tensor) -> Tensor:
+    return torch.bmm(keys, queries.mT, out=room.resize_(*keys.shape[:2], queries.shape[1]))
 
 
-def _tile_gradients(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None,
-    bias: Any, softcap: float | None, fused: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    if fused:
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return kernel(d_out, q, k, v, out, lse, 0.0, bias is None, attn_mask=bias)
-    scores = _scores(q, k, softcap)
-    weights = (scores + bias[:, None]).softmax(-1)
-    shift = (d_out * out).sum(-1) - (0 if d_lse is None else d_lse)
-    d_scores = torch.einsum("bgrtd,bgsd->bgrts", _grouped(d_out, k), v).sub_(_grouped(shift, k)[..., None])
-    d_scores.mul_(weights).mul_(q.shape[-1] ** -0.5)
-    if softcap is not None:
-        d_scores.mul_(1 - (scores / softcap).square())
-    return (
-        torch.einsum("bgrts,bgsd->bgrtd", d_scores, k).flatten(1, 2),
-        torch.einsum("bgrts,bgrtd->bgsd", d_scores, _grouped(q, k)),
-        torch.einsum("bgrts,bgrtd->bgsd", weights, _grouped(d_out, k)),
-    )
+def _scale(width: int, softcap: float | None) -> float:
+    """From q·k to the score in base 2, or to what the cap's tanh takes."""
+    return width**-0.5 * (LOG2_E if softcap is None else 1 / softcap)
 
 
 def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -101,12 +93,21 @@ def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("longcarry::window_attention", mutates_args=())
 def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+    queries, keys, values = (_by_group(x, k.shape[2]) for x in (q, k, v))
+    queries *= _scale(q.shape[3], softcap)
+    tops, totals = queries.new_empty(2, *queries.shape[:2], 1)
+    tiles = list(_tiles(first, q, k))
+    room = _room(tiles, keys, queries)
+    for tile in tiles:
+        scores = _products(keys[tile.keys], queries[tile.queries], room)
+        if softcap is not None:
+            scores.tanh_().mul_(softcap * LOG2_E)
+        top = tile.hide(scores).amax(1, keepdim=True)
+        tops[tile.queries], totals[tile.queries] = top.mT, scores.sub_(top).exp2_().sum(1)[..., None]
+        queries[tile.queries] = torch.bmm(values[tile.keys].mT, scores).mT  # they have served
     out, lse = _forward_outputs(q)
-    q, k, v = _wide(q), _wide(k).contiguous(), _wide(v).contiguous()
-    fused = q.is_cpu and softcap is None
-    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype, fused):
-        tile = _attend_tile(q[queries], k[keys], v[keys], bias, softcap, fused)
-        out.transpose(1, 2)[queries], lse.transpose(1, 2)[queries] = tile
+    _fill(out, queries, 1 / totals)
+    _fill(lse[..., None], tops + totals.log2(), 1 / LOG2_E)
     return out, lse
 
 
@@ -116,19 +117,33 @@ def _backward_outputs(saved: list[Tensor], *_: Any) -> list[Tensor]:
 
 @torch.library.custom_op("longcarry::window_attention_backward", mutates_args=())
 def attend_backward(saved: list[Tensor], first: Tensor, d_lse: Tensor | None, softcap: float | None) -> list[Tensor]:
-    q, k, v, out, lse, d_out = map(_wide, saved)
-    k, v = k.contiguous(), v.contiguous()
-    d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
-    fused = q.is_cpu and softcap is None and d_lse is None
-    for queries, keys, bias in _tiles(first, k.shape[2] - q.shape[2], q.dtype, fused):
-        tile_d_lse = None if d_lse is None else _wide(d_lse)[queries]
-        d_q[queries], tile_d_k, tile_d_v = _tile_gradients(
-            q[queries], k[keys], v[keys], out[queries], lse[queries], d_out[queries], tile_d_lse, bias, softcap, fused
-        )
-        d_k[keys].add_(tile_d_k)
-        d_v[keys].add_(tile_d_v)
-    outputs = _backward_outputs(saved)
-    return [output.copy_(grad.transpose(1, 2)) for output, grad in zip(outputs, (d_q, d_k, d_v), strict=True)]
+    q, k, v, out, lse, d_out = saved
+    (groups, width), scale = k.shape[2:], _scale(k.shape[3], softcap)
+    shift = (0 if d_lse is None else d_lse) - torch.linalg.vecdot(d_out.to(lse.dtype), out.to(lse.dtype))
+    keys, values, grads = _by_group(k, groups, 1.0), _by_group(v, groups, 1.0), _by_group(d_out, groups, shift)
+    queries = _by_group(q, groups, -LOG2_E * lse)
+    queries[..., :width] *= scale
+    d_keys, d_values = keys.new_zeros(2, *keys.shape[:2], width)
+    tiles = list(_tiles(first, q, k))
+    rooms = [_room(tiles, keys, queries) for _ in range(2)]
+    for tile in tiles:
+        its_queries, its_keys, its_grads = queries[tile.queries], keys[tile.keys], grads[tile.queries]
+        d_scores = _products(values[tile.keys], its_grads, rooms[0])
+        if softcap is None:
+            weights = _products(its_keys, its_queries, rooms[1])
+        else:
+            weights = _products(its_keys[..., :width], its_queries[..., :width], rooms[1]).tanh_()
+            torch.ops.aten.tanh_backward(d_scores, weights, grad_input=d_scores)
+            torch.add(its_queries[:, None, :, width].contiguous(), weights, alpha=softcap * LOG2_E, out=weights)
+        d_scores.mul_(tile.hide(weights).exp2_())
+        d_values[tile.keys].add_(torch.bmm(weights, its_grads[..., :width]))
+        d_keys[tile.keys].add_(torch.bmm(d_scores, its_queries[..., :width]))
+        its_grads[..., :width] = torch.bmm(its_keys[..., :width].mT, d_scores).mT  # they have served
+    d_q, d_k, d_v = outputs = _backward_outputs(saved)
+    _fill(d_q, grads[..., :width], width**-0.5)
+    _fill(d_k, d_keys, width**-0.5 / scale)
+    _fill(d_v, d_values, 1.0)
+    return outputs
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
