@@ -1,11 +1,13 @@
 """The set of implementations that a model runs on."""
 
+from functools import partial
 from typing import NamedTuple
 
 from longcarry.kernels.depth_attention import DepthAttention
 from longcarry.kernels.depth_attention import portable as portable_depth
 from longcarry.kernels.linear_attention import LinearAttention
 from longcarry.kernels.linear_attention import portable as portable_linear
+from longcarry.kernels.loss import Loss, linear_cross_entropy
 from longcarry.kernels.scan import GatedScan
 from longcarry.kernels.scan import portable as portable_scan
 from longcarry.kernels.window_attention import WindowAttention
@@ -17,6 +19,7 @@ class Kernels(NamedTuple):
     linear_attention: LinearAttention
     depth_attention: DepthAttention
     window_attention: WindowAttention
+    loss: Loss
 
 
 PORTABLE = Kernels(
@@ -24,17 +27,19 @@ PORTABLE = Kernels(
     portable_linear.linear_attention,
     portable_depth.depth_attention,
     portable_window.window_attention,
+    linear_cross_entropy,
 )
 
 
 def triton_kernels(device_type: str) -> Kernels:
-    """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and window attention stays portable."""
+    """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and the last two stay portable."""
     from longcarry.kernels.depth_attention.fused import depth_attention
     from longcarry.kernels.linear_attention.fused import linear_attention
     from longcarry.kernels.scan.fused import gated_scan
 
     if device_type != "cuda":
-        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention)
+        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention, PORTABLE.loss)
     from longcarry.kernels.window_attention.fused import window_attention
 
-    return Kernels(gated_scan, linear_attention, depth_attention, window_attention)
+    loss = partial(linear_cross_entropy, widening=True)
+    return Kernels(gated_scan, linear_attention, depth_attention, window_attention, loss)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels
+from longcarry.kernels.loss import TILE
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -41,9 +42,9 @@ def cases(
     starts = some_starts(length)
     if model.dsrn:
         for channels, slow in ((model.hidden_size, False), (model.dsrn.state_dim, True)):
-            logits, values = normal(2, length, channels), normal(2, length, channels)
+            inputs = normal(2, length, 2 * channels)
             surprise = (wide(2, length).abs(), wide(channels).abs()) if slow else (None, None)
-            yield Case("gated_scan", (logits, values, 2 * wide(channels) - 3, starts, wide(2, channels), *surprise))
+            yield Case("gated_scan", (inputs, 2 * wide(channels) - 3, starts, wide(2, channels), *surprise))
     if model.has_linear_path:
         sums = 8 * wide(2, groups, width + 1, width)
         sums[:, :, -1].abs_()
@@ -57,12 +58,14 @@ def cases(
     if model.moda and model.has_depth_path:
         deepest = model.num_hidden_layers - 1
         for depth in sorted({min(2**power, deepest) for power in range(4, 5 + deepest.bit_length())}):
-            kv = (normal(depth, 2, length, model.moda.depth_kv_heads, width) for _ in range(2))
-            yield Case("depth_attention", (2 * normal(2, length, heads, width), *kv, model.softcap))
+            depths = normal(depth, 2, length, 2, model.moda.depth_kv_heads, width)
+            yield Case("depth_attention", (2 * normal(2, length, heads, width), depths, model.softcap))
     t = torch.arange(2 * length, device=device)
     first = torch.where(some_starts(len(t)), t + model.window, t + 1).cummax(1).values
     kv = (normal(2, model.window + len(t), groups, width) for _ in range(2))
     yield Case("window_attention", (2 * normal(2, len(t), heads, width), *kv, first, model.softcap))
+    targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=generator).to(device)
+    yield Case("loss", (normal(*targets.shape, 64), normal(1000, 64) / 8, targets, False))
 
 
 def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:

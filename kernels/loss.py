@@ -1,23 +1,26 @@
 """The output projection and the cross-entropy together, over tiles of tokens, so that all logits never exist."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-TILE = {"cpu": 256, "cuda": 2048}  # tokens: near a CPU's cache, and enough to fill a GPU's matrix product
+from longcarry.kernels.select import zero_where
+
+Loss = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+
+TILE = {"cpu": 1024, "cuda": 2048}  # tokens: enough for a matrix product to run at its full rate
 
 
 def _tile_loss(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """The summed loss of a tile, and its gradient by the logits."""
-    counted, target = (targets >= 0)[:, None], targets.clamp(min=0)[:, None]
+    """Each token's loss, and its gradient by the logits."""
     log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    loss = -log_p.gather(1, target).masked_fill(~counted, 0).sum()
+    of_target = log_p.gather(1, targets)
     if not with_gradient:
-        return loss, None
-    is_target = torch.arange(logits.shape[1], device=logits.device) == target
-    return loss, log_p.exp_().sub_(is_target.to(log_p.dtype)).masked_fill_(~counted, 0).to(logits.dtype)
+        return -of_target, None
+    return -of_target, log_p.exp_().to(logits.dtype).scatter_(1, targets, of_target.expm1().to(logits.dtype))
 
 
 @cache
@@ -29,12 +32,15 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each tile's logits are at hand."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learning: bool, compiled: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learning: bool, compiled: bool, widening: bool
+    ) -> Tensor:
         tile_loss: Any = _compiled_tile_loss() if compiled else _tile_loss
         tile, wide = TILE.get(x.device.type, TILE["cuda"]), torch.promote_types(x.dtype, torch.float32)
         d_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
         d_weight = torch.zeros_like(weight, dtype=wide) if learning and ctx.needs_input_grad[1] else None
-        losses = []
+        masked, losses = targets[:, None] < 0, []
+        x, targets = zero_where(masked, x), targets[:, None].clamp(min=0)  # so a masked token adds nothing to d_weight
         for begin in range(0, len(x), tile):
             rows = slice(begin, begin + tile)
             loss, d_logits = tile_loss(x[rows] @ weight.T, targets[rows], learning)
@@ -43,17 +49,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 torch.mm(d_logits, weight, out=d_x[rows])
             if d_weight is not None and x.dtype == wide:
                 d_weight.addmm_(d_logits.T, x[rows])
+            elif d_weight is not None and widening:
+                torch.addmm(d_weight, d_logits.T, x[rows], out_dtype=wide, out=d_weight)
             elif d_weight is not None:
                 d_weight += d_logits.T @ x[rows]
-        ctx.save_for_backward(d_x, d_weight)
+        ctx.save_for_backward(None if d_x is None else zero_where(masked, d_x), d_weight)
         ctx.dtype = x.dtype
-        return torch.stack(losses).sum()
+        return torch.cat(losses).masked_fill(masked, 0).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        # Scaled in fp32: rounding the scale itself to bf16 would bias every gradient the same way.
-        grads = (None if grad is None else (grad.to(scale.dtype) * scale).to(ctx.dtype) for grad in ctx.saved_tensors)
-        return *grads, None, None, None
+        def scaled(grad: Tensor) -> Tensor:
+            # In fp32: rounding the scale itself to bf16 would bias every gradient the same way.
+            return torch.mul(grad.to(scale.dtype), scale, out=torch.empty_like(grad, dtype=ctx.dtype))
+
+        return *(None if grad is None else scaled(grad) for grad in ctx.saved_tensors), None, None, None, None
 
 
 @torch.no_grad()
@@ -66,6 +76,10 @@ def token_scores(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return torch.cat(scores, 1).view(2, *targets.shape).masked_fill(targets < 0, 0)
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
-    """Σ cross-entropy(x Wᵀ, target) in fp32, for x [..., D] and weight [V, D]. A negative target is masked."""
-    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), torch.is_grad_enabled(), compiled)
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: bool, widening: bool = False) -> Tensor:
+    """Σ cross-entropy(x Wᵀ, target) in fp32, for x [..., D] and weight [V, D]. A negative target is masked.
+
+    `widening` has a GPU's matrix product add straight to the weight's fp32 gradient.
+    """
+    options = torch.is_grad_enabled(), compiled, widening
+    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), *options)

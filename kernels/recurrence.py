@@ -10,14 +10,18 @@ def _sweep(keep: Tensor, total: Tensor) -> Tensor:
     """Brent and Kung's scan along dimension 1, in place: linear work in 2 log T vectorised passes."""
     length = total.shape[1]
     strides = [2**level for level in range(length.bit_length() - 1)]
+    # Among finite values, a product with 0 is as good as a reset. A GPU's host would have to wait for the answer.
+    finite = total.is_cpu and bool((total.sum() + keep.sum()).isfinite())
+
+    def cleared(x: Tensor, factor: Tensor) -> Tensor:
+        return x if finite else x.masked_fill(factor == 0, 0)
 
     def absorb(first: int, stride: int, compose: bool) -> None:
         later, earlier = slice(first, None, 2 * stride), slice(first - stride, length - stride, 2 * stride)
         factor = keep[:, later]
-        reset = factor == 0
-        total[:, later].addcmul_(factor, total[:, earlier].masked_fill(reset, 0))
+        total[:, later].addcmul_(factor, cleared(total[:, earlier], factor))
         if compose:
-            factor.mul_(keep[:, earlier]).masked_fill_(reset, 0)
+            factor.mul_(cleared(keep[:, earlier], factor))
 
     for stride in strides:
         absorb(2 * stride - 1, stride, compose=True)

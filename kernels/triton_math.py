@@ -1,10 +1,13 @@
 """Pieces that the Triton kernels share."""
 
+import math
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def dot_block(size: int) -> int:
@@ -24,9 +27,22 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int |
 
 
 @triton.jit
+def exp(x: tl.tensor, FACTOR: tl.constexpr = 1) -> tl.tensor:
+    """Of FACTOR × x. `tl.exp` spends three more instructions on results below 1e-38, which are 0 here."""
+    return tl.exp2(x * (FACTOR * LOG2_E))
+
+
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Of a positive x, within 3e-7. A division spends five more instructions on the ends of the range."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     # The interpreter has no libdevice.
-    return 2 * tl.sigmoid(2 * x) - 1
+    return 2 * reciprocal(1 + exp(x, -2)) - 1
 
 
 @triton.jit

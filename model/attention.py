@@ -1,15 +1,18 @@
 """Qwen2's grouped-query attention, over a sliding window with sinks."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels
+from longcarry.kernels.select import zero_where
 from longcarry.kernels.softcap import cap
 from longcarry.model.block import Statistics
 from longcarry.model.moda import MoDA
 from longcarry.model.one_query import one_query
 from longcarry.model.positions import Positions, first_keys
+from longcarry.model.projection import project_apart
 from longcarry.model.state import LayerState
 from longcarry.model.tape import Tape
 
@@ -17,8 +20,10 @@ Carried = tuple[Tensor, Tensor, Tensor, Tensor, Tape | None]  # keys, values, si
 
 
 class Attention(nn.Module):
-    def __init__(self, model: ModelConfig, kernels: Kernels, with_depth: bool) -> None:
+    def __init__(self, model: ModelConfig, kernels: Kernels, with_depth: bool, merged: bool = False) -> None:
+        """`merged` makes one matrix product of all projections of the input. Only compiled code gains by that."""
         super().__init__()
+        self.merged = merged
         self.kernels, self.head_dim, self.window, self.softcap = kernels, model.head_dim, model.window, model.softcap
         width, shared_width = model.hidden_size, model.num_key_value_heads * model.head_dim
         self.q_proj = nn.Linear(width, width, model.attention_bias)
@@ -30,8 +35,8 @@ class Attention(nn.Module):
     def forward(
         self, x: Tensor, at: Positions, state: LayerState, sources: Tensor | None
     ) -> tuple[Tensor, LayerState, Statistics]:
-        by_head = (*x.shape[:2], -1, self.head_dim)
-        q, k, v = (linear(x).view(by_head) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        projected = self._projections(x)
+        q, k, v = (part.unflatten(2, (-1, self.head_dim)) for part in projected[:3])
         q_hat, k_hat = at.rotation.apply(q), at.rotation.apply(k)
 
         attend = self._in_chunks if state.tape is None else self._decoding
@@ -39,11 +44,18 @@ class Attention(nn.Module):
 
         sums, statistics = state.sums, {}
         if self.moda is not None:
-            out, sums, statistics = self.moda(x, out, q, q_hat, k_hat, v, at.starts, sums, sources)
+            out, sums, statistics = self.moda(projected[3:], out, q, q_hat, k_hat, v, at.starts, sums, sources)
         keys, values, sink_keys, sink_values, tape = carried
         # Not `_replace`, which torch 2.11 compiles to an empty tuple.
         state = LayerState(keys, values, sink_keys, sink_values, sums, None, None, tape)
         return self.o_proj(out.flatten(2)), state, statistics
+
+    def _projections(self, x: Tensor) -> list[Tensor]:
+        """q, k and v, then the logits of MoDA's gates."""
+        linears, gates = (self.q_proj, self.k_proj, self.v_proj), self.moda.gates() if self.moda else []
+        if self.merged:
+            return project_apart(x, [*((linear.weight, linear.bias) for linear in linears), *gates])
+        return [*(linear(x) for linear in linears), *(F.linear(x, *gate) for gate in gates)]
 
     def _in_chunks(
         self, q: Tensor, q_hat: Tensor, k_hat: Tensor, v: Tensor, at: Positions, state: LayerState
@@ -109,9 +121,9 @@ class Attention(nn.Module):
 def _slide(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
     """The carried window followed by the chunk, and the window to carry on."""
     window = carried.shape[1]
-    joined = torch.cat([carried.masked_fill(at.position[:, :1, None, None] == 0, 0), new], 1)
+    joined = torch.cat([zero_where(at.position[:, :1, None, None] == 0, carried), new], 1)
     age = torch.arange(window - 1, -1, -1, device=new.device)
-    return joined, joined[:, -window:].masked_fill((age > at.position[:, -1:])[..., None, None], 0)
+    return joined, zero_where((age > at.position[:, -1:])[..., None, None], joined[:, -window:])
 
 
 def _sinks(carried: Tensor, new: Tensor, at: Positions) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
-from longcarry.kernels.loss import linear_cross_entropy, token_scores
+from longcarry.kernels.loss import token_scores
 from longcarry.model.attention import Attention
 from longcarry.model.block import Block, Execution, Statistics, parameter
 from longcarry.model.dsrn import Injector
@@ -37,7 +37,7 @@ class Layer(Block):
     def __init__(self, model: ModelConfig, execution: Execution, with_depth: bool) -> None:
         super().__init__(execution)
         self.input_layernorm = nn.RMSNorm(model.hidden_size, model.rms_norm_eps)
-        self.self_attn = Attention(model, execution.kernels, with_depth)
+        self.self_attn = Attention(model, execution.kernels, with_depth, merged=execution.compiled)
         self.post_attention_layernorm = nn.RMSNorm(model.hidden_size, model.rms_norm_eps)
         self.mlp = MLP(model.hidden_size, model.intermediate_size)
 
@@ -68,16 +68,16 @@ class Embedding(nn.Module):
 class Head(nn.Module):
     """Takes the loss inside its own `forward`, the only place where ZeRO-3 has the weight whole."""
 
-    def __init__(self, weight: nn.Parameter, compiled: bool) -> None:
+    def __init__(self, weight: nn.Parameter, execution: Execution) -> None:
         super().__init__()
-        self.weight, self.compiled = weight, compiled
+        self.weight, self.execution = weight, execution
 
     def forward(self, x: Tensor, targets: Tensor | None, by_token: bool) -> tuple[Tensor | None, Tensor | None]:
         if targets is None:
             return F.linear(x, self.weight), None
         if by_token:
             return None, token_scores(x, self.weight, targets)
-        return None, linear_cross_entropy(x, self.weight, targets, self.compiled)
+        return None, self.execution.kernels.loss(x, self.weight, targets, self.execution.compiled)
 
 
 class Decoder(nn.Module):
@@ -95,7 +95,7 @@ class Decoder(nn.Module):
                 self.injectors[str(index)] = Injector(width, config.dsrn.state_dim, self.execution)
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         head = self.embed_tokens.weight if config.tie_word_embeddings else parameter(config.vocab_size, width)
-        self.lm_head = Head(head, self.execution.compiled)
+        self.lm_head = Head(head, self.execution)
 
     def forward(
         self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None, with_head: bool = True,

@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from longcarry.kernels.select import zero_where
 from longcarry.model.block import Block, Execution, Statistics, parameter, sample
+from longcarry.model.projection import project
 
 MAX_SQUARED_ERROR = 10.0
 
@@ -27,19 +29,20 @@ class Injector(Block):
         """Takes the residual stream x [B, T, D] and the two states before it; returns them as they are after."""
         scan, wide = self.execution.kernels.gated_scan, h_0.dtype
         n = F.rms_norm(x, x.shape[-1:], self.norm, 1e-6)
-        r = F.linear(n, self.W_r, self.b_r)
-        h, h_last = scan(F.linear(n, self.W_z), r, self.b_z.to(wide), starts, h_0, None, None)
+        z_and_r = project(n, [(self.W_z, None), (self.W_r, self.b_r)])
+        h, h_last = scan(z_and_r, self.b_z.to(wide), starts, h_0, None, None)
 
-        h_before = torch.cat([h_0[:, None].to(h.dtype), h[:, :-1]], 1).masked_fill(starts[..., None], 0)
-        e = (x.to(wide) - F.linear(h_before, self.W_p)).square().clamp(max=MAX_SQUARED_ERROR).mean(-1)
+        h_before = zero_where(starts[..., None], torch.cat([h_0[:, None].to(h.dtype), h[:, :-1]], 1))
+        e = F.hardtanh((x.to(wide) - F.linear(h_before, self.W_p)).square(), -1, MAX_SQUARED_ERROR).mean(-1)
 
-        g, b_g, sensitivity = F.linear(h, self.W_g), self.b_g.to(wide), F.softplus(self.lambda_.to(wide))
-        c, c_last = scan(g, F.linear(h, self.W_m, self.b_m), b_g, starts, c_0, e, sensitivity)
+        g_and_m = project(h, [(self.W_g, None), (self.W_m, self.b_m)])
+        b_g, sensitivity = self.b_g.to(wide), F.softplus(self.lambda_.to(wide))
+        c, c_last = scan(g_and_m, b_g, starts, c_0, e, sensitivity)
 
         read = F.linear(c, self.W_read)
         if not self.training:  # decoding, where the statistics would cost as much as the equations
             return x + read, h_last, c_last, {}
-        logit = sample(g) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
+        logit = sample(g_and_m[..., : len(b_g)]) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()
         size = (sample(read).norm(dim=-1) / sample(x).norm(dim=-1)).mean(1)
         return x + read, h_last, c_last, _statistics(sample(h), sample(c), sample(e), logit) | {"read_out": size}
 

@@ -16,8 +16,8 @@ def for_each_query_head(x, heads):
     return x.repeat_interleave(heads // x.shape[-2], -2)
 
 
-def gated_scan(logits, values, bias, starts, state, surprise, weight):
-    states = []
+def gated_scan(inputs, bias, starts, state, surprise, weight):
+    (logits, values), states = inputs.chunk(2, -1), []
     for t in range(logits.shape[1]):
         gate = torch.sigmoid(logits[:, t] + bias + (0 if surprise is None else surprise[:, t, None] * weight))
         state = (1 - gate) * torch.where(starts[:, t, None], 0, state) + gate * torch.tanh(values[:, t])
@@ -42,8 +42,8 @@ def attend(q, k, v, softcap):
     return (scores.softmax(0)[..., None] * v).sum(0), scores.logsumexp(0)
 
 
-def depth_attention(q, k, v, softcap):
-    return attend(q, k, v, softcap)[0]
+def depth_attention(q, kv, softcap):
+    return attend(q, *kv.unbind(3), softcap)[0]
 
 
 def window_attention(q, k, v, first, softcap):
@@ -87,7 +87,7 @@ def attention(config, w, x, history, sources):
     if "W_gamma" in w:
         keys, values = (F.linear(torch.stack(sources), w[n]).unflatten(1, (-1, q.shape[1])) for n in ("W_dk", "W_dv"))
         gamma = torch.sigmoid(w["W_gamma"] @ x + w["b_gamma"])
-        out = out + (w["s_depth"] * gamma)[:, None] * (depth_attention(q, keys, values, config.softcap) - out)
+        out = out + (w["s_depth"] * gamma)[:, None] * (attend(q, keys, values, config.softcap)[0] - out)
     return w["o_proj.weight"] @ out.flatten()
 
 

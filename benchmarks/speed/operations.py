@@ -20,7 +20,6 @@ from benchmarks.speed.workload import mixed_lengths, overrides_for
 from longcarry.configs.load import load_config
 from longcarry.kernels.backends import PORTABLE, Kernels, triton_kernels
 from longcarry.kernels.checks import TOLERANCE, relative_error
-from longcarry.kernels.loss import linear_cross_entropy
 from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.positions import first_keys
@@ -63,17 +62,17 @@ class Cases:
 
     def scan(self) -> Iterator[Case]:
         def ours(starts: Tensor, state: Tensor, kernels: Kernels) -> Side:
-            return lambda logits, values, bias, surprise=None, weight=None: kernels.gated_scan(
-                logits, values, bias, starts, state, surprise, weight
+            return lambda inputs, bias, surprise=None, weight=None: kernels.gated_scan(
+                inputs, bias, starts, state, surprise, weight
             )[0]
 
-        def peer(starts: Tensor, *inputs: Tensor) -> Tensor:
-            return peers.scan(*peers.scan_inputs(starts, *inputs))
+        def peer(starts: Tensor, inputs: Tensor, *others: Tensor) -> Tensor:
+            return peers.scan(*peers.scan_inputs(starts, *inputs.chunk(2, -1), *others))
 
         for state, width in (("fast", self.model.hidden_size), ("slow", self.model.dsrn.state_dim)):
             for layout, packing in self._layouts():
                 starts, shape = packing.starts, packing.starts.shape
-                inputs = [self._normal(*shape, width), self._normal(*shape, width), self._normal(width, wide=True) - 3]
+                inputs = [self._normal(*shape, 2 * width), self._normal(width, wide=True) - 3]
                 if state == "slow":
                     inputs += [self._normal(*shape, wide=True).abs(), self._normal(width, wide=True).abs()]
                 zero = torch.zeros(shape[0], width, device=self.job.device)
@@ -104,14 +103,17 @@ class Cases:
         model = self.model
 
         def ours(kernels: Kernels) -> Side:
-            return lambda q, k, v: kernels.depth_attention(q, k, v, model.softcap)
+            return lambda q, kv: kernels.depth_attention(q, kv, model.softcap)
+
+        def theirs(q: Tensor, kv: Tensor) -> Tensor:
+            return peers.depth_attention(q, *kv.unbind(3), model.softcap)
 
         name = "PyTorch, compiled" if self.job.is_gpu_set else "PyTorch"
-        peer = {name: lambda: partial(self._compiled(peers.depth_attention), softcap=model.softcap)}
+        peer = {name: partial(self._compiled, theirs)}
         for depth in (model.num_hidden_layers // 2, model.num_hidden_layers - 1):
             q = self._normal(1, self.tokens, model.num_attention_heads, model.head_dim)
-            kv = [self._normal(depth, 1, self.tokens, model.moda.depth_kv_heads, model.head_dim) for _ in range(2)]
-            yield Case(f"depth attention, {depth} sources", [q, *kv], ours, peer, 12 * depth * q.numel())
+            kv = self._normal(depth, 1, self.tokens, 2, model.moda.depth_kv_heads, model.head_dim)
+            yield Case(f"depth attention, {depth} sources", [q, kv], ours, peer, 12 * depth * q.numel())
 
     def window(self) -> Iterator[Case]:
         window, softcap = self.model.window, self.model.softcap
@@ -135,7 +137,7 @@ class Cases:
         targets = torch.randint(vocabulary, (self.tokens,), device=self.job.device)
 
         def ours(kernels: Kernels) -> Side:
-            return partial(linear_cross_entropy, targets=targets, compiled=targets.is_cuda and kernels is not PORTABLE)
+            return partial(kernels.loss, targets=targets, compiled=targets.is_cuda and kernels is not PORTABLE)
 
         others = {"PyTorch": lambda: lambda x, weight: F.cross_entropy(x @ weight.T, targets, reduction="sum")}
         if self.job.is_gpu_set:

@@ -3,7 +3,8 @@
     out_t = Σ_i softmax_i(cap(q_t·k_{i,t} / √d)) v_{i,t}
 
 q        [B, T, H, d]
-k, v     [L, B, T, G, d]: one entry an earlier layer; each of the G heads serves H / G consecutive query heads
+kv       [L, B, T, 2, G, d]: keys and values, as one projection leaves them, with one entry an earlier layer;
+         each of the G heads serves H / G consecutive query heads
 softcap  see `kernels.softcap.cap`
 
 Returns out, shaped and typed as q. No token sees another, so there are no starts and no state.
@@ -13,4 +14,4 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-DepthAttention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+DepthAttention = Callable[[Tensor, Tensor, float | None], Tensor]

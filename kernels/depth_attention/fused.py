@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longcarry.kernels.triton_math import dot, dot_block, launch, tanh
+from longcarry.kernels.triton_math import dot, dot_block, exp, launch, tanh
 
 
 @triton.jit
@@ -22,10 +22,13 @@ def _head_cells(R: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl
 
 
 @triton.jit
-def _depth_cells(L: tl.int32, D: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Offsets and mask of this program's keys, depth by width."""
+def _depth_cells(
+    L: tl.int32, G: tl.constexpr, D: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Offsets and mask of this program's keys, depth by width. Its values lie G × D further on."""
     layer, column = tl.arange(0, DEPTH)[:, None], tl.arange(0, WIDTH)[None, :]
-    return (layer.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) * D + column, (layer < L) & (column < D)
+    head = 2 * (layer.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) - tl.program_id(0) % G
+    return head * D + column, (layer < L) & (column < D)
 
 
 @triton.jit
@@ -36,54 +39,54 @@ def _softmax(
     scores = dot(keys, queries) * SCALE
     slope = tl.full(scores.shape, SCALE, tl.float32)
     if CAP is not None:
-        squashed = tanh(scores / CAP)
+        squashed = tanh(scores * (1 / CAP))
         scores = CAP * squashed
         slope *= 1 - squashed * squashed
     scores = tl.where(tl.arange(0, DEPTH)[:, None] < L, scores, float("-inf"))
-    weights = tl.exp(scores - tl.max(scores, 0, keep_dims=True))
-    return weights / tl.sum(weights, 0, keep_dims=True), slope
+    weights = exp(scores - tl.max(scores, 0, keep_dims=True))
+    return weights * (1 / tl.sum(weights, 0, keep_dims=True)), slope
 
 
 @triton.jit(do_not_specialize=["L"])
 def depth_forward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor,
-    L: tl.int32, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    q: tl.tensor, kv: tl.tensor, out: tl.tensor,
+    L: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     DEPTH: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     head_at, in_heads = _head_cells(R, D, HEADS, WIDTH)
-    depth_at, in_depth = _depth_cells(L, D, DEPTH, WIDTH)
-    keys, values = tl.load(k + depth_at, in_depth, 0.0), tl.load(v + depth_at, in_depth, 0.0)
+    depth_at, in_depth = _depth_cells(L, G, D, DEPTH, WIDTH)
+    keys, values = tl.load(kv + depth_at, in_depth, 0.0), tl.load(kv + G * D + depth_at, in_depth, 0.0)
     weights, _ = _softmax(keys, tl.load(q + head_at, in_heads, 0.0), L, SCALE, CAP, DEPTH)
     tl.store(out + head_at, dot(tl.trans(values), weights.to(values.dtype)), in_heads)
 
 
 @triton.jit(do_not_specialize=["L"])
 def depth_backward(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, d_out: tl.tensor, d_q: tl.tensor, d_k: tl.tensor, d_v: tl.tensor,
-    L: tl.int32, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    q: tl.tensor, kv: tl.tensor, d_out: tl.tensor, d_q: tl.tensor, d_kv: tl.tensor,
+    L: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
     DEPTH: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     head_at, in_heads = _head_cells(R, D, HEADS, WIDTH)
-    depth_at, in_depth = _depth_cells(L, D, DEPTH, WIDTH)
-    queries, keys = tl.load(q + head_at, in_heads, 0.0), tl.load(k + depth_at, in_depth, 0.0)
+    depth_at, in_depth = _depth_cells(L, G, D, DEPTH, WIDTH)
+    queries, keys = tl.load(q + head_at, in_heads, 0.0), tl.load(kv + depth_at, in_depth, 0.0)
     weights, slope = _softmax(keys, queries, L, SCALE, CAP, DEPTH)
     grad = tl.load(d_out + head_at, in_heads, 0.0)
-    tl.store(d_v + depth_at, dot(weights.to(grad.dtype), tl.trans(grad)), in_depth)
-    d_weights = dot(tl.load(v + depth_at, in_depth, 0.0), grad)
+    tl.store(d_kv + G * D + depth_at, dot(weights.to(grad.dtype), tl.trans(grad)), in_depth)
+    d_weights = dot(tl.load(kv + G * D + depth_at, in_depth, 0.0), grad)
     d_scores = (weights * (d_weights - tl.sum(weights * d_weights, 0, keep_dims=True)) * slope).to(keys.dtype)
-    tl.store(d_k + depth_at, dot(d_scores, tl.trans(queries)), in_depth)
+    tl.store(d_kv + depth_at, dot(d_scores, tl.trans(queries)), in_depth)
     tl.store(d_q + head_at, dot(tl.trans(keys), d_scores), in_heads)
 
 
 def _launch(kernel: Any, inputs: list[Tensor], outputs: list[Tensor], softcap: float | None) -> None:
-    q, k = inputs[:2]
-    depth, rows, length, groups, width = k.shape
+    q, kv = inputs[:2]
+    depth, rows, length, _, groups, width = kv.shape
     members = q.shape[2] // groups
     blocks = dot_block(depth), dot_block(members), dot_block(width)
     warps = min(8, max(1, blocks[0] * blocks[2] * q.element_size() ** 2 // 8192))  # the fewest that do not spill
     packed = [tensor.contiguous() for tensor in inputs]
-    grid = (rows * length * groups,)
-    launch(kernel, grid, *packed, *outputs, depth, members, width, width**-0.5, softcap, *blocks, num_warps=warps)
+    grid, sizes = (rows * length * groups,), (depth, groups, members, width)
+    launch(kernel, grid, *packed, *outputs, *sizes, width**-0.5, softcap, *blocks, num_warps=warps)
 
 
 def _forward_output(q: Tensor, *_: Any) -> Tensor:
@@ -91,14 +94,14 @@ def _forward_output(q: Tensor, *_: Any) -> Tensor:
 
 
 @torch.library.custom_op("longcarry::depth_attention", mutates_args=())
-def depth_attention(q: Tensor, k: Tensor, v: Tensor, softcap: float | None) -> Tensor:
+def depth_attention(q: Tensor, kv: Tensor, softcap: float | None) -> Tensor:
     out = _forward_output(q)
-    _launch(depth_forward, [q, k, v], [out], softcap)
+    _launch(depth_forward, [q, kv], [out], softcap)
     return out
 
 
 def _backward_outputs(inputs: list[Tensor], softcap: float | None) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs[:3]]
+    return [tensor.new_empty(tensor.shape) for tensor in inputs[:2]]
 
 
 @torch.library.custom_op("longcarry::depth_attention_backward", mutates_args=())

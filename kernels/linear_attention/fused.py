@@ -6,10 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
+from longcarry.kernels.carry import carry
 from longcarry.kernels.linear_attention import tiles
 from longcarry.kernels.triton_math import dot_block, has_warp_groups, launch
-
-CARRY_BLOCK = 512
 
 
 def _tile(q: Tensor) -> int:
@@ -26,28 +25,22 @@ def _by_tile(kernel: Any, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
     # With no limit of registers named, ptxas picks a lower one for 16-bit inputs, and spills to meet it.
     registers = 255 if q.element_size() == 2 else None
     # Eight warps: 64-token tiles on four have been miscompiled on Hopper.
-    launch(kernel, grid, *tensors, *sizes, dot_block(width), tile, num_warps=8, num_stages=1, maxnreg=registers)
-
-
-def _carry(added: Tensor, resets: Tensor, first: Tensor, entering: Tensor, last: Tensor, backwards: bool) -> None:
-    size = first[0].numel()
-    grid = triton.cdiv(size, CARRY_BLOCK), len(first)
-    launch(tiles.carry_sums, grid, added, resets, first, entering, last, added.shape[1], size, CARRY_BLOCK, backwards)
+    launch(kernel, grid, *tensors, *sizes, dot_block(width), tile, num_warps=8, num_stages=2, maxnreg=registers)
 
 
 def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tensor) -> list[Tensor]:
     rows, count = q.shape[0], (q.shape[1] + _tile(q) - 1) // _tile(q)
-    before, resets = sums.new_empty(rows, count, *sums.shape[1:]), sums.new_empty(rows, count, dtype=torch.int32)
-    return [q.new_empty(q.shape), sums.new_empty(sums.shape), before, resets, sums.new_empty(q.shape[:3])]
+    before, kept = sums.new_empty(rows, count, *sums.shape[1:]), sums.new_empty(rows, count)
+    return [q.new_empty(q.shape), sums.new_empty(sums.shape), before, kept, sums.new_empty(q.shape[:3])]
 
 
 @torch.library.custom_op("longcarry::linear_attention", mutates_args=())
 def forward(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tensor) -> list[Tensor]:
     q, k, v, starts, sums = (tensor.contiguous() for tensor in (q, k, v, starts, sums))
-    out, last, before, resets, denominators = outputs = _forward_outputs(q, k, v, starts, sums)
+    out, last, before, kept, denominators = outputs = _forward_outputs(q, k, v, starts, sums)
     added = torch.empty_like(before)
-    _by_tile(tiles.tile_sums, q, k, k, v, starts, added, resets)
-    _carry(added, resets, sums, before, last, backwards=False)
+    _by_tile(tiles.tile_sums, q, k, k, v, starts, added, kept)
+    carry(kept, added, sums, before, last, backwards=False)
     _by_tile(tiles.tile_outputs, q, k, q, k, v, starts, before, out, denominators)
     return outputs
 
@@ -58,13 +51,13 @@ def _backward_outputs(inputs: list[Tensor]) -> list[Tensor]:
 
 @torch.library.custom_op("longcarry::linear_attention_backward", mutates_args=())
 def backward(inputs: list[Tensor]) -> list[Tensor]:
-    q, k, v, starts, before, resets, denominators, d_out, d_last = (tensor.contiguous() for tensor in inputs)
+    q, k, v, starts, before, kept, denominators, d_out, d_last = (tensor.contiguous() for tensor in inputs)
     d_q, d_k, d_v, d_sums = outputs = _backward_outputs(inputs)
     d_denominators, d_before, d_after = (torch.empty_like(tensor) for tensor in (denominators, before, before))
     given = (q, k, v, starts)
     _by_tile(tiles.denominator_gradients, q, k, *given, before, denominators, d_out, d_denominators)
     _by_tile(tiles.query_gradients, q, k, *given, before, denominators, d_out, d_denominators, d_q, d_before)
-    _carry(d_before, resets, d_last, d_after, d_sums, backwards=True)
+    carry(kept, d_before, d_last, d_after, d_sums, backwards=True)
     _by_tile(tiles.key_value_gradients, q, k, *given, denominators, d_out, d_denominators, d_after, d_k, d_v)
     return outputs
 

@@ -1,44 +1,56 @@
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from longcarry.kernels.linear_attention import EPS
 from longcarry.kernels.recurrence import recurrence
-
-TILE = 64
+from longcarry.kernels.select import zero_where
 
 
 def _phi(x: Tensor) -> Tensor:
     # elu(x) + 1 would cancel to 0 for very negative x.
-    negative = x.clamp(max=0)
-    return negative.exp() + (x - negative)
+    return x.clamp(max=0).exp_().add_(x.relu())
+
+
+class _Phi(torch.autograd.Function):
+    """Autograd's own gradient of `_phi` takes a CPU five times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(phi := _phi(x))
+        return phi
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].clamp(max=1).mul_(grad)
 
 
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    """Products have tokens as their columns: with d + 1 columns, a CPU would take twice as long."""
     rows, length, heads, width = q.shape
-    groups, tile = k.shape[2], min(TILE, length)
-    padding = -length % tile
+    groups, tile = k.shape[2], min(32 if width <= 32 else 64, length)
+    padding, phi = -length % tile, _Phi.apply if torch.is_grad_enabled() else _phi
 
     def tiled(x: Tensor) -> Tensor:
-        """[B, T, G × n, width] to [B, tiles, G, n, tile, width]. Padding has φ = 0, so it adds nothing."""
+        """[B, T, G × n, d] to [B, tiles, G, n × tile, d]. Padding has φ = 0, so it adds nothing."""
         x = F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x
-        return x.unflatten(2, (groups, -1)).unflatten(1, (-1, tile)).permute(0, 1, 3, 4, 2, 5).contiguous()
+        return x.unflatten(2, (groups, -1)).unflatten(1, (-1, tile)).permute(0, 1, 3, 4, 2, 5).flatten(3, 4)
 
-    queries = tiled(_phi(q.to(sums.dtype))).flatten(3, 4)
-    keys = tiled(_phi(k.to(sums.dtype)))[:, :, :, 0]
-    values = tiled(F.pad(v.to(sums.dtype), (0, 1), value=1.0))[:, :, :, 0]  # the ones make the normaliser
-    document = F.pad(starts, (0, padding)).view(rows, -1, 1, tile, 1).cumsum(3)  # 0: begun before this tile
-    last = document[..., -1:, :]
+    queries, keys = (tiled(phi(x.to(sums.dtype))).contiguous() for x in (q, k))
+    values = F.pad(tiled(v.to(sums.dtype)), (0, 1), value=1.0).mT  # the ones make the normaliser
+    of_key = F.pad(starts, (0, padding)).view(rows, -1, 1, tile, 1).cumsum(3)  # 0: a document begun before this tile
+    of_query, last = of_key.mT.repeat(1, 1, 1, 1, heads // groups), of_key[..., -1:, :]
 
-    ended = document != last
-    added = values.masked_fill(ended, 0).mT @ keys.masked_fill(ended, 0)
+    ended = of_key != last
+    added = zero_where(ended, values.mT).mT @ zero_where(ended, keys)
     before = recurrence((last == 0).to(sums.dtype), added, sums)
 
-    by_head = (heads // groups, tile)
-    unseen = ~(document == document.mT).tril()
-    weights = (queries @ keys.mT).unflatten(3, by_head).masked_fill(unseen[:, :, None], 0)
-    carried = (queries @ before[:, :-1].masked_fill(document[..., :1, :] != 0, 0).mT).unflatten(3, by_head)
-    total = (weights.flatten(3, 4) @ values).unflatten(3, by_head) + carried.masked_fill(document[:, :, None] != 0, 0)
-    numerator, normaliser = total.split([width, 1], -1)
-    out = (numerator / (normaliser + EPS)).permute(0, 1, 4, 2, 3, 5).reshape(rows, -1, heads, width)
-    return out[:, :length].to(q.dtype), before[:, -1].clone(memory_format=torch.contiguous_format)
+    unseen = ~(of_key == of_key.mT).triu().repeat(1, 1, 1, 1, heads // groups)
+    carried = zero_where(of_key[..., :1, :] != 0, before[:, :-1]) @ queries.mT
+    total = values @ zero_where(unseen, keys @ queries.mT) + zero_where(of_query != 0, carried)
+    numerator, normaliser = total.split([width, 1], -2)
+    out = (numerator * (1 / (normaliser + EPS))).unflatten(4, (-1, tile)).permute(0, 1, 5, 2, 4, 3)
+    out = out.reshape(rows, -1, heads, width)
+    return (out[:, :length] if padding else out).to(q.dtype), before[:, -1].clone(memory_format=torch.contiguous_format)

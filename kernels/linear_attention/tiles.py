@@ -1,6 +1,6 @@
 """The Triton kernels of linear attention.
 
-All but `carry_sums` give one program a tile of tokens and a key/value head, whose query heads it visits in turn.
+Each gives one program a tile of tokens and a key/value head, whose query heads it visits in turn.
 No result of a `tl.dot` is transposed: that has been miscompiled on Hopper, so such products are computed directly.
 """
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from longcarry.kernels import linear_attention
-from longcarry.kernels.triton_math import dot
+from longcarry.kernels.triton_math import dot, exp
 
 EPS = tl.constexpr(linear_attention.EPS)
 
@@ -33,7 +33,7 @@ def _cells(vector: tl.tensor, present: tl.tensor, D: tl.constexpr, BLOCK: tl.con
 def _phi(x: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
     raw = tl.load(x + at, inside, 0.0)
     wide = raw.to(tl.float32)
-    return tl.where(inside, tl.where(wide > 0, wide + 1, tl.exp(wide)), 0.0).to(raw.dtype)
+    return tl.where(inside, tl.where(wide > 0, wide + 1, exp(wide)), 0.0).to(raw.dtype)
 
 
 @triton.jit
@@ -81,32 +81,16 @@ def _sees(document: tl.tensor, KEY_AXIS: tl.constexpr, TILE: tl.constexpr) -> tl
 
 @triton.jit(do_not_specialize=["T"])
 def tile_sums(
-    k: tl.tensor, v: tl.tensor, starts: tl.tensor, added: tl.tensor, resets: tl.tensor,
+    k: tl.tensor, v: tl.tensor, starts: tl.tensor, added: tl.tensor, kept: tl.tensor,
     T: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """What each tile's last document adds to the sums, and whether the tile holds a start."""
+    """What each tile's last document adds to the sums, and what is kept of them: 0 after a start, or else 1."""
     token, present, document = _locate(starts, T, TILE)
     last = tl.max(document, 0)
     at, inside = _cells(token * G + tl.program_id(1), present & (document == last), D, BLOCK)
     keys = _phi(k, at, inside)
     _store_sums(added, dot(tl.trans(tl.load(v + at, inside, 0.0)), keys), tl.sum(keys.to(tl.float32), 0), D, BLOCK)
-    tl.store(resets + tl.program_id(0), last, tl.program_id(1) == 0)
-
-
-@triton.jit(do_not_specialize=["tiles"])
-def carry_sums(
-    added: tl.tensor, resets: tl.tensor, first: tl.tensor, entering: tl.tensor, last: tl.tensor,
-    tiles: tl.int32, SIZE: tl.constexpr, BLOCK: tl.constexpr, BACKWARDS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Walk a row's tiles, noting the running sums with which each is entered. Backwards, these are gradients."""
-    row = tl.program_id(1).to(tl.int64)
-    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    carry = tl.load(first + row * SIZE + cell, cell < SIZE, 0.0)
-    for step in tl.range(0, tiles, num_stages=4):
-        tile = row * tiles + (tiles - 1 - step if BACKWARDS else step)
-        tl.store(entering + tile * SIZE + cell, carry, cell < SIZE)
-        carry = tl.where(tl.load(resets + tile) > 0, 0.0, carry) + tl.load(added + tile * SIZE + cell, cell < SIZE, 0.0)
-    tl.store(last + row * SIZE + cell, carry, cell < SIZE)
+    tl.store(kept + tl.program_id(0), tl.where(last > 0, 0.0, 1.0), tl.program_id(1) == 0)
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -129,7 +113,7 @@ def tile_outputs(
         carried = tl.where(document == 0, tl.sum(queries.to(tl.float32) * normaliser, 1), 0.0)
         denominator = tl.sum(weights.to(tl.float32), 1) + carried + EPS
         numerator += dot(weights, values)
-        tl.store(out + at, numerator / denominator[:, None], inside)
+        tl.store(out + at, numerator * (1 / denominator)[:, None], inside)
         tl.store(denominators + head, denominator, present)
 
 
@@ -138,7 +122,7 @@ def _d_numerator(
     d_out: tl.tensor, denominators: tl.tensor, head: tl.tensor, present: tl.tensor, at: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
     raw = tl.load(d_out + at, inside, 0.0)
-    return (raw.to(tl.float32) / tl.load(denominators + head, present, 1.0)[:, None]).to(raw.dtype)
+    return (raw.to(tl.float32) * (1 / tl.load(denominators + head, present, 1.0))[:, None]).to(raw.dtype)
 
 
 # Whatever the values have in common cancels between numerator and denominator, and deep in a document little else is

@@ -1,4 +1,8 @@
-"""The gated scan in Triton: one program for a row and a block of channels, walking tiles of tokens."""
+"""The gated scan in Triton, split over time so that even one row fills the chip.
+
+A program is one warp that walks a tile of tokens, each thread with channels of its own, so threads exchange nothing.
+Each kernel runs twice: from zero, to find what its tile keeps and adds, and then from the state that enters the tile.
+"""
 
 from typing import Any
 
@@ -7,167 +11,156 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longcarry.kernels.triton_math import launch, tanh
+from longcarry.kernels.carry import carry
+from longcarry.kernels.triton_math import exp, launch, reciprocal, tanh
 
-TILE = 64
-CHANNELS = 16
-
-
-@triton.jit
-def _compose(keep_a: tl.tensor, add_a: tl.tensor, keep_b: tl.tensor, add_b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    reset = keep_b == 0
-    return tl.where(reset, 0.0, keep_a * keep_b), tl.where(reset, add_b, keep_b * add_a + add_b)
+TILE = 32
+CHANNELS = 256
 
 
 @triton.jit
-def _scan_tile(keep: tl.tensor, add: tl.tensor, carry: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's running values, entered with `carry`, and the last of them."""
-    keep, add = tl.associative_scan((keep, add), 0, _compose)
-    running = tl.where(keep == 0, add, keep * carry + add)
-    return running, tl.sum(tl.where(tl.arange(0, TILE)[:, None] == TILE - 1, running, 0.0), 0, keep_dims=True)
+def _locate(T: tl.int32, C: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's row, its first t and its number of tokens, its channels, and their place among all tiles'."""
+    tile, tiles = tl.program_id(0), tl.cdiv(T, TILE)
+    begin, channel = tile % tiles * TILE, tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    return (tile // tiles).to(tl.int64), begin, tl.minimum(TILE, T - begin), channel, tile.to(tl.int64) * C + channel
 
 
 @triton.jit
-def _gate_logit(
-    logits: tl.tensor, bias: tl.tensor, surprise: tl.tensor, weight: tl.tensor,
-    token: tl.tensor, present: tl.tensor, channel: tl.tensor, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    logit = tl.load(logits + token * C + channel, present & (channel < C), 0.0).to(tl.float32)
-    logit += tl.load(bias + channel, channel < C, 0.0)
+def _load(tensor: tl.tensor, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """In fp32. A tensor that is None holds zeros."""
+    return tl.zeros(at.shape, tl.float32) if tensor is None else tl.load(tensor + at, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _gate(
+    raw: tl.tensor, bias: tl.tensor, surprise: tl.tensor, weight: tl.tensor, token: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """g and 1 - g, each accurate where it is small, from one exponential."""
+    logit = raw + bias
     if surprise is not None:
-        logit += tl.load(surprise + token, present, 0.0) * tl.load(weight + channel, channel < C, 0.0)
-    return logit
-
-
-@triton.jit
-def _keep(logit: tl.tensor, starts: tl.tensor, token: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """1 - g; 0 at a start; 1 for padding, which so passes the state on."""
-    return tl.where(present, tl.where(tl.load(starts + token, present, 0) != 0, 0.0, tl.sigmoid(-logit)), 1.0)
+        logit += tl.load(surprise + token) * weight
+    odds = exp(tl.abs(logit), -1)
+    small = odds * reciprocal(1 + odds)
+    return tl.where(logit < 0, small, 1 - small), tl.where(logit < 0, 1 - small, small)
 
 
 @triton.jit(do_not_specialize=["T"])
 def scan_forward(
-    logits: tl.tensor, values: tl.tensor, bias: tl.tensor, starts: tl.tensor, state: tl.tensor,
-    surprise: tl.tensor, weight: tl.tensor, states: tl.tensor, last: tl.tensor,
+    inputs: tl.tensor, bias: tl.tensor, starts: tl.tensor, surprise: tl.tensor, weight: tl.tensor,
+    kept: tl.tensor, added: tl.tensor, entering: tl.tensor, states: tl.tensor,
     T: tl.int32, C: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(1).to(tl.int64)
-    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    carry = tl.load(state + row * C + channel, channel < C, 0.0)
-    for begin in tl.range(0, T, TILE, num_stages=3):
-        t = begin + tl.arange(0, TILE)[:, None]
-        token, present = row * T + t, t < T
-        at, inside = token * C + channel, present & (channel < C)
-        logit = _gate_logit(logits, bias, surprise, weight, token, present, channel, C)
-        add = tl.sigmoid(logit) * tanh(tl.load(values + at, inside, 0.0).to(tl.float32))
-        running, carry = _scan_tile(_keep(logit, starts, token, present), tl.where(present, add, 0.0), carry, TILE)
-        tl.store(states + at, running, inside)
-    tl.store(last + row * C + channel, carry, channel < C)
+    row, begin, count, channel, of_tile = _locate(T, C, TILE, CHANNELS)
+    inside = channel < C
+    biases, weights = _load(bias, channel, inside), _load(weight, channel, inside)
+    state, product = _load(entering, of_tile, inside), tl.full((CHANNELS,), 1.0, tl.float32)
+    for step in tl.range(0, count, num_stages=4):
+        token = row * T + begin + step
+        at, goes_on = token * 2 * C + channel, tl.load(starts + token) == 0
+        gate, keep = _gate(_load(inputs, at, inside), biases, surprise, weights, token)
+        state = tl.where(goes_on, keep * state, 0.0) + gate * tanh(_load(inputs, at + C, inside))
+        if entering is None:
+            product = tl.where(goes_on, keep * product, 0.0)
+        else:
+            tl.store(states + token * C + channel, state, inside)
+    if entering is None:
+        tl.store(kept + of_tile, product, inside)
+        tl.store(added + of_tile, state, inside)
 
 
 @triton.jit(do_not_specialize=["T"])
 def scan_backward(
-    logits: tl.tensor, values: tl.tensor, bias: tl.tensor, starts: tl.tensor, state: tl.tensor,
-    surprise: tl.tensor, weight: tl.tensor, states: tl.tensor, d_states: tl.tensor, d_last: tl.tensor,
-    d_logits: tl.tensor, d_values: tl.tensor, d_bias: tl.tensor, d_state: tl.tensor,
-    d_surprise: tl.tensor, d_weight: tl.tensor,
+    inputs: tl.tensor, bias: tl.tensor, starts: tl.tensor, surprise: tl.tensor, weight: tl.tensor,
+    state: tl.tensor, states: tl.tensor, d_states: tl.tensor, kept: tl.tensor, added: tl.tensor, entering: tl.tensor,
+    d_inputs: tl.tensor, d_bias: tl.tensor, d_surprise: tl.tensor, d_weight: tl.tensor,
     T: tl.int32, C: tl.constexpr, TILE: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(1).to(tl.int64)
-    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    first = tl.load(state + row * C + channel, channel < C, 0.0)
-    carry = tl.load(d_last + row * C + channel, channel < C, 0.0)
-    bias_sum = tl.zeros((TILE, CHANNELS), tl.float32)
-    weight_sum = tl.zeros((TILE, CHANNELS), tl.float32)
-    # Tokens are loaded last to first, as `reverse=True` scans have given wrong results on GPUs.
-    # The walk ends at t = -1, which is the incoming state.
-    for done in tl.range(0, T + 1, TILE, num_stages=2):
-        t = T - 1 - done - tl.arange(0, TILE)[:, None]
-        token, present, has_next = row * T + t, t >= 0, (t >= -1) & (t + 1 < T)
-        at, inside = token * C + channel, present & (channel < C)
-        next_logit = _gate_logit(logits, bias, surprise, weight, token + 1, has_next, channel, C)
-        direct = tl.load(d_states + at, inside, 0.0).to(tl.float32)
-        total, carry = _scan_tile(_keep(next_logit, starts, token + 1, has_next), direct, carry, TILE)
-
-        logit = _gate_logit(logits, bias, surprise, weight, token, present, channel, C)
-        value = tanh(tl.load(values + at, inside, 0.0).to(tl.float32))
-        before = tl.where(t == 0, first, tl.load(states + at - C, inside & (t > 0), 0.0).to(tl.float32))
-        before = tl.where(tl.load(starts + token, present, 0) != 0, 0.0, before)
-        written = tl.where(inside, total * tl.sigmoid(logit), 0.0)
-        d_logit = written * tl.sigmoid(-logit) * (value - before)
-        tl.store(d_logits + at, d_logit, inside)
-        tl.store(d_values + at, written * (1 - value * value), inside)
-        bias_sum += d_logit
-        if surprise is not None:
-            weight_sum += d_logit * tl.load(surprise + token, present, 0.0)
-            share = tl.sum(d_logit * tl.load(weight + channel, channel < C, 0.0), 1, keep_dims=True)
-            tl.store(d_surprise + (row * tl.num_programs(0) + tl.program_id(0)) * T + t, share, present)
-    tl.store(d_state + row * C + channel, carry, channel < C)
-    tl.store(d_bias + row * C + channel, tl.sum(bias_sum, 0, keep_dims=True), channel < C)
-    tl.store(d_weight + row * C + channel, tl.sum(weight_sum, 0, keep_dims=True), channel < C)
-
-
-def _launch(kernel: Any, inputs: list[Tensor | None], outputs: tuple[Tensor, ...]) -> None:
-    rows, length, channels = outputs[0].shape
-    packed = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-    launch(
-        kernel,
-        (triton.cdiv(channels, CHANNELS), rows),
-        *packed,
-        *outputs,
-        length,
-        channels,
-        TILE,
-        CHANNELS,
-        num_warps=4,
-    )
+    row, begin, count, channel, of_tile = _locate(T, C, TILE, CHANNELS)
+    inside = channel < C
+    biases, weights = _load(bias, channel, inside), _load(weight, channel, inside)
+    total, product = _load(entering, of_tile, inside), tl.full((CHANNELS,), 1.0, tl.float32)
+    first = _load(state, row * C + channel, inside)
+    bias_sum, weight_sum = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
+    for step in tl.range(0, count, num_stages=4):
+        t = begin + count - 1 - step
+        token = row * T + t
+        at, goes_on = token * 2 * C + channel, tl.load(starts + token) == 0
+        gate, keep = _gate(_load(inputs, at, inside), biases, surprise, weights, token)
+        total += _load(d_states, token * C + channel, inside)
+        if entering is None:
+            product = tl.where(goes_on, keep * product, 0.0)
+        else:
+            value, written = tanh(_load(inputs, at + C, inside)), total * gate
+            before = tl.where(t == 0, first, _load(states, (token - 1) * C + channel, channel < tl.where(t > 0, C, 0)))
+            d_logit = written * keep * (value - tl.where(goes_on, before, 0.0))
+            tl.store(d_inputs + at, d_logit, inside)
+            tl.store(d_inputs + at + C, written * (1 - value * value), inside)
+            bias_sum += d_logit
+            if surprise is not None:
+                weight_sum += d_logit * tl.load(surprise + token)
+                tl.store(d_surprise + token * tl.num_programs(1) + tl.program_id(1), tl.sum(d_logit * weights))
+        total = tl.where(goes_on, keep * total, 0.0)
+    if entering is None:
+        tl.store(kept + of_tile, product, inside)
+        tl.store(added + of_tile, total, inside)
+    else:
+        tl.store(d_bias + of_tile, bias_sum, inside)
+        tl.store(d_weight + of_tile, weight_sum, inside)
 
 
-def _forward_outputs(logits: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return values.new_empty(values.shape), values.new_empty(values.shape[::2], dtype=torch.float32)
+def _by_tile(inputs: Tensor) -> Tensor:
+    rows, length, width = inputs.shape
+    return inputs.new_empty(rows, (length + TILE - 1) // TILE, width // 2, dtype=torch.float32)
+
+
+def _walk_twice(kernel: Any, given: list[Any], first: Tensor, last: Tensor, outputs: list[Tensor]) -> None:
+    given = [None if tensor is None else tensor.contiguous() for tensor in given]
+    kept, added, entering = (_by_tile(given[0]) for _ in range(3))
+    (rows, tiles, channels), length = kept.shape, given[0].shape[1]
+    grid, sizes = (rows * tiles, triton.cdiv(channels, CHANNELS)), (length, channels, TILE, CHANNELS)
+    launch(kernel, grid, *given, kept, added, None, *outputs, *sizes, num_warps=1)
+    carry(kept, added, first.contiguous(), entering, last, backwards=kernel is scan_backward)
+    launch(kernel, grid, *given, kept, added, entering, *outputs, *sizes, num_warps=1)
+
+
+def _forward_outputs(inputs: Tensor, bias: Tensor, starts: Tensor, state: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return inputs.new_empty(*starts.shape, len(bias)), state.new_empty(state.shape)
 
 
 @torch.library.custom_op("longcarry::gated_scan", mutates_args=())
 def gated_scan(
-    logits: Tensor,
-    values: Tensor,
-    bias: Tensor,
-    starts: Tensor,
-    state: Tensor,
-    surprise: Tensor | None,
-    weight: Tensor | None,
+    inputs: Tensor, bias: Tensor, starts: Tensor, state: Tensor, surprise: Tensor | None, weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    outputs = _forward_outputs(logits, values)
-    _launch(scan_forward, [logits, values, bias, starts, state, surprise, weight], outputs)
-    return outputs
+    states, last = _forward_outputs(inputs, bias, starts, state)
+    _walk_twice(scan_forward, [inputs, bias, starts, surprise, weight], state, last, [states])
+    return states, last
 
 
-def _backward_outputs(inputs: list[Any]) -> list[Tensor]:
-    """Bias and weight get one gradient a row, and surprise one a block of channels, so that no sum needs atomics."""
-    logits, values, _, _, state, surprise, *_ = inputs
-    rows, length, channels = logits.shape
-    d_bias, d_state, d_weight = (state.new_empty(rows, channels) for _ in range(3))
-    d_surprise = state.new_empty(rows, 0 if surprise is None else triton.cdiv(channels, CHANNELS), length)
-    return [logits.new_empty(logits.shape), values.new_empty(values.shape), d_bias, d_state, d_surprise, d_weight]
+def _backward_outputs(given: list[Any], d_last: Tensor) -> list[Tensor]:
+    """Bias and weight get one gradient a tile, and surprise one a block of channels, so that no sum needs atomics."""
+    inputs, bias, starts, surprise, *_ = given
+    d_surprise = bias.new_empty(*starts.shape, 0 if surprise is None else (len(bias) + CHANNELS - 1) // CHANNELS)
+    d_inputs, d_state = (x.new_empty(x.shape) for x in (inputs, d_last))
+    return [d_inputs, _by_tile(inputs), d_surprise, _by_tile(inputs), d_state]
 
 
 @torch.library.custom_op("longcarry::gated_scan_backward", mutates_args=())
-def gated_scan_backward(inputs: list[Tensor | None]) -> list[Tensor]:
-    outputs = _backward_outputs(inputs)
-    _launch(scan_backward, inputs, tuple(outputs))
+def gated_scan_backward(given: list[Tensor | None], d_last: Tensor) -> list[Tensor]:
+    outputs = _backward_outputs(given, d_last)
+    _walk_twice(scan_backward, given, d_last, outputs[-1], outputs[:-1])
     return outputs
 
 
 def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs, output[0])
+    projected, bias, starts, state, surprise, weight = inputs
+    ctx.save_for_backward(projected, bias, starts, surprise, weight, state, output[0])
 
 
 def _backward(ctx: Any, d_states: Tensor, d_last: Tensor) -> tuple[Tensor | None, ...]:
-    d_logits, d_values, d_bias, d_state, d_surprise, d_weight = gated_scan_backward(
-        [*ctx.saved_tensors, d_states, d_last]
-    )
-    of_surprise = (d_surprise.sum(1), d_weight.sum(0)) if d_surprise.shape[1] else (None, None)
-    return d_logits, d_values, d_bias.sum(0), None, d_state, *of_surprise
+    d_inputs, d_bias, d_surprise, d_weight, d_state = gated_scan_backward([*ctx.saved_tensors, d_states], d_last)
+    of_surprise = (d_surprise.sum(2), d_weight.sum((0, 1))) if d_surprise.shape[2] else (None, None)
+    return d_inputs, d_bias.sum((0, 1)), None, d_state, *of_surprise
 
 
 gated_scan.register_fake(_forward_outputs)

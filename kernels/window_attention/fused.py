@@ -11,6 +11,8 @@ from longcarry.kernels.softcap import cap
 from longcarry.kernels.window_attention import WindowAttention
 
 BLOCK = 128
+# At this width, torch's own choice for an H100 spills 680 bytes a thread under our mask. This one spills none.
+OPTIONS = {(torch.bfloat16, 64): {"fwd_BLOCK_N": 64, "fwd_num_warps": 8}}
 
 # Uncompiled, flex_attention would build the dense scores.
 compiled_flex_attention = torch.compile(flex_attention, fullgraph=True, dynamic=False)
@@ -54,6 +56,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, softcap: float | No
         score_mod=None if softcap is None else capped,
         block_mask=mask,
         enable_gqa=True,
+        kernel_options=OPTIONS.get((q.dtype, q.shape[3])),
         return_aux=AuxRequest(lse=True),
     )
     return out.transpose(1, 2)[:, :length], aux.lse.transpose(1, 2)[:, :length]

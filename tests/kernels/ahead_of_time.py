@@ -6,10 +6,13 @@ prints one JSON object a binary. It must run without TRITON_INTERPRET.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -21,6 +24,8 @@ from triton.runtime.jit import JITFunction, mangle_type
 from longcarry.configs.load import load_config, recipe_names
 from longcarry.kernels import checks
 from longcarry.kernels.backends import triton_kernels
+
+TOOLS = os.environ | {"NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
 
 
 def launches(architecture):
@@ -49,6 +54,18 @@ def launches(architecture):
     return noted.values()
 
 
+def by_width(code, opcodes):
+    """How many instructions move how many bits a thread, to or from global memory."""
+    found = re.findall(rf"\b(?:{opcodes})(\.\S+)", code)
+    return dict(Counter((re.findall(r"\.[US]?(\d+)\b(?!B)", suffix) or ["32"])[0] for suffix in found))
+
+
+def loops(code):
+    """The number of instructions in each."""
+    jumps = re.findall(r"/\*(\w+)\*/[^;]*BRA[^;]*0x(\w+) ?;", code)
+    return [size + 1 for place, target in jumps if (size := (int(place, 16) - int(target, 16)) // 16) > 0]
+
+
 def resources(architecture, kernel, signature, constants, aligned, options):
     binary = triton.compile(
         ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", architecture, 32), options
@@ -57,6 +74,7 @@ def resources(architecture, kernel, signature, constants, aligned, options):
         cubin.write(binary.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True, env=TOOLS)
     registers, stack, local = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK", "LOCAL"))
     return {
         "kernel": kernel.__name__,
@@ -66,6 +84,9 @@ def resources(architecture, kernel, signature, constants, aligned, options):
         "spilled": stack + local,
         "shared": binary.metadata.shared,
         "tensor_cores": bool(re.search(r"mma\.", binary.asm["ptx"])),
+        "loads": by_width(code, "LDG|LDGSTS"),
+        "stores": by_width(code, "STG"),
+        "loops": loops(code),
     }
 
 

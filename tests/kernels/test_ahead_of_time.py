@@ -10,10 +10,13 @@ SHARED_MEMORY = 99 * 1024  # what a block can have on the smallest of these arch
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
-def test_every_kernel_compiles_at_every_recipes_shapes_without_spills(architecture):
+def test_every_kernel_compiles_at_every_recipes_shapes_to_fast_code(architecture):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("ahead_of_time.py")
     output = subprocess.check_output([sys.executable, script, str(architecture)], env=environment, text=True)
     binaries = [json.loads(line) for line in output.splitlines()]
     assert len({binary["kernel"] for binary in binaries}) == 10
     assert [binary for binary in binaries if binary["spilled"] or binary["shared"] > SHARED_MEMORY] == []
+    assert [binary for binary in binaries if "128" not in binary["loads"]] == []
+    with_products = [binary for binary in binaries if binary["dtype"] == "bf16" and "D" in binary["constants"]]
+    assert with_products and all(binary["tensor_cores"] for binary in with_products)

@@ -11,16 +11,16 @@ def wrong_key_gradient(q, k, v, starts, sums):
     return PORTABLE.linear_attention(q, k + 0.1 * (k - k.detach()), v, starts, sums)
 
 
-def ignores_starts(logits, values, bias, starts, *rest):
-    return PORTABLE.gated_scan(logits, values, bias, torch.zeros_like(starts), *rest)
+def ignores_starts(inputs, bias, starts, *rest):
+    return PORTABLE.gated_scan(inputs, bias, torch.zeros_like(starts), *rest)
 
 
-def wrong_when_deep(q, k, v, softcap):
-    return PORTABLE.depth_attention(q, k[:16], v[:16], softcap)
+def wrong_when_deep(q, kv, softcap):
+    return PORTABLE.depth_attention(q, kv[:16], softcap)
 
 
-def gives_nan(q, k, v, softcap):
-    return PORTABLE.depth_attention(q, k, v, softcap) * torch.nan
+def gives_nan(q, kv, softcap):
+    return PORTABLE.depth_attention(q, kv, softcap) * torch.nan
 
 
 def does_not_compile(*arguments):

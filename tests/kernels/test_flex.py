@@ -14,7 +14,7 @@ def window_case(window, length, softcap=None):
     model = shape(
         hidden_size=96, num_attention_heads=6, num_key_value_heads=2, window=window, moda={"softcap": softcap}
     )
-    return list(checks.cases(model, torch.float32, DEVICE, length))[-1]
+    return next(c for c in checks.cases(model, torch.float32, DEVICE, length) if c.operation == "window_attention")
 
 
 def listed(counts, indices):

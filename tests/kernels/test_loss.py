@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from longcarry.kernels.checks import relative_error
 from longcarry.kernels.loss import TILE, linear_cross_entropy
-from tests.support import DEVICE
+from tests.support import BACKENDS, DEVICE
 
 TOKENS, VOCABULARY = 2 * TILE[DEVICE.type] + 7, 300
 
@@ -21,7 +21,7 @@ def inputs(dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
 def test_loss_and_gradients_match_torch(dtype, tolerance, compiled):
     x, weight, targets = inputs(dtype)
-    actual = linear_cross_entropy(x, weight, targets, compiled)
+    actual = BACKENDS["triton"].loss(x, weight, targets, compiled)
     expected = F.cross_entropy(x[0].double() @ weight.double().T, targets[0], reduction="sum")
     results = ([loss, *torch.autograd.grad(loss / 37, (x, weight))] for loss in (actual, expected))
     assert max(map(relative_error, *results)) < tolerance
@@ -29,7 +29,7 @@ def test_loss_and_gradients_match_torch(dtype, tolerance, compiled):
 
 def test_masked_targets_give_no_loss_and_no_gradient():
     x, weight, targets = inputs(torch.float32)
-    loss = linear_cross_entropy(x, weight, torch.full_like(targets, -100))
+    loss = linear_cross_entropy(x, weight, torch.full_like(targets, -100), False)
     assert loss == 0
     assert not any(grad.any() for grad in torch.autograd.grad(loss, (x, weight)))
 
@@ -44,5 +44,5 @@ def test_no_tensor_holds_more_than_a_tile_of_logits():
             return result
 
     with Sizes():
-        linear_cross_entropy(*inputs(torch.float32)).backward()
+        linear_cross_entropy(*inputs(torch.float32), False).backward()
     assert max(sizes) == TILE[DEVICE.type] * VOCABULARY

@@ -15,10 +15,11 @@ ORACLE = Kernels(
     oracles.linear_attention,
     oracles.depth_attention,
     WindowAttention(lambda first, carried: first, oracles.window_attention),
+    None,  # test_loss.py
 )
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 RECURRENT = ["gated_scan", "linear_attention"]
-STARTS, STATE = 3, 4  # their places among the arguments of both
+STARTS = {"gated_scan": 2, "linear_attention": 3}  # their place among the arguments; the state is next
 # Three query heads a group, and widths that fill no block.
 ODD = shape(hidden_size=144, num_attention_heads=6, num_key_value_heads=2, moda={"depth_kv_heads": 2}, dsrn=None)
 NARROW = shape(hidden_size=20, num_attention_heads=1, dsrn={"stride": 1, "state_dim": 5})
@@ -51,9 +52,9 @@ def assert_matches_oracle(backend, dtype, case):
 @pytest.mark.parametrize("operation", RECURRENT)
 def test_recurrent_operations_match_their_oracles(backend, dtype, operation, length):
     for case in cases(operation, dtype, length):
-        starts = case.arguments[STARTS].clone()
-        starts[1, [t for t in (1, 2, 63, 64, length - 1) if 0 < t < length]] = True  # twice running, at edges, last
-        assert_matches_oracle(backend, dtype, replace(case, STARTS, starts))
+        starts = case.arguments[STARTS[operation]].clone()
+        starts[1, [t for t in (1, 2, 31, 63, 64, length - 1) if 0 < t < length]] = True  # twice running, at edges, last
+        assert_matches_oracle(backend, dtype, replace(case, STARTS[operation], starts))
 
 
 @each_backend_and_precision
@@ -96,10 +97,11 @@ def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(b
 @pytest.mark.parametrize("operation", RECURRENT)
 def test_a_start_clears_a_state_that_is_not_finite(backend, operation):
     case = cases(operation, torch.float32, 70)[-1]
-    starts = torch.zeros_like(case.arguments[STARTS])
+    starts = torch.zeros_like(case.arguments[STARTS[operation]])
     starts[0, 0] = starts[1, 5] = True
-    clean = replace(case, STARTS, starts)
-    poisoned = replace(clean, STATE, torch.full_like(case.arguments[STATE], torch.nan))
+    clean = replace(case, STARTS[operation], starts)
+    place = STARTS[operation] + 1
+    poisoned = replace(clean, place, torch.full_like(case.arguments[place], torch.nan))
     (out, state), (expected_out, expected_state) = (checks.call(BACKENDS[backend], c) for c in (poisoned, clean))
     assert out[1, :5].isnan().all()
     assert torch.equal(out[0], expected_out[0]) and torch.equal(out[1, 5:], expected_out[1, 5:])
@@ -120,7 +122,7 @@ def test_custom_operations_are_declared_truly():
     from longcarry.kernels.window_attention.portable import attend
 
     triton = BACKENDS["triton"]._replace(linear_attention=forward, window_attention=attend)
-    for case in checks.cases(NARROW, torch.float32, DEVICE, length=3):
+    for case in list(checks.cases(NARROW, torch.float32, DEVICE, length=3))[:-1]:  # the loss is no custom operation
         arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.arguments]
         utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
         outcome = torch.library.opcheck(getattr(triton, case.operation), tuple(arguments), test_utils=utilities)

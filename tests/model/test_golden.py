@@ -44,10 +44,11 @@ def test_dsrn(backend):
 
 @each_backend
 @pytest.mark.parametrize(("file", "softcap"), [("moda", None), ("moda_softcap", 5)])
-def test_moda(backend, file, softcap):
+@pytest.mark.parametrize("merged", [False, True])
+def test_moda(backend, file, softcap, merged):
     heads = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = shape(**heads, window=128, sinks=0, moda={"depth_kv_heads": 2, "softcap": softcap})
-    layer, state = Attention(config, BACKENDS[backend], with_depth=True), State.zeros(config, 1, device=DEVICE)
+    layer, state = Attention(config, BACKENDS[backend], True, merged), State.zeros(config, 1, device=DEVICE)
 
     def run(x, starts, golden):
         at = locate(starts, state.position, config, BACKENDS[backend], torch.float32)

@@ -43,10 +43,10 @@ def test_initial_values():
 def test_half_lives_are_spread_as_asked_even_in_bf16(dtype):
     injector = fresh(dsrn={"stride": 2, "state_dim": 13, "half_life": (1, 4096)}).injectors["1"].to(dtype)
     assert (injector.lambda_ == -4).all()
-    silence, starts = torch.zeros(1, 4096, 13, dtype=dtype, device=DEVICE), packed([4097])[1][:, 1:]
+    silence, starts = torch.zeros(1, 4096, 26, dtype=dtype, device=DEVICE), packed([4097])[1][:, 1:]
     state = torch.ones(1, 13, device=DEVICE)
     scan = BACKENDS["triton" if DEVICE.type == "cuda" else "portable"].gated_scan
-    states, _ = scan(silence, silence, injector.b_g.float(), starts, state, None, None)
+    states, _ = scan(silence, injector.b_g.float(), starts, state, None, None)
     assert [states[0, 2**n - 1, n].item() for n in range(13)] == pytest.approx([0.5] * 13, rel=0.02)
 
 
