@@ -4,6 +4,7 @@ TORCH ?= torch
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := configs data kernels launch model
 PEERS := fla-core==0.6.2 liger-kernel==0.8.7
+TORCHAO := torchao==0.18.0
 
 .PHONY: setup demo test lint bench wheels gpu-check
 export PATH := $(BIN):$(PATH)
@@ -16,6 +17,10 @@ setup: .venv/installed
 	DS_BUILD_OPS=0 "$(BIN)/pip" install --quiet --editable '.[dev]'
 	touch $@
 
+# Off the path: transformers would import it, with its warnings, for every command.
+.venv/fp8: | setup
+	"$(BIN)/pip" install --quiet --no-deps --target $@ $(TORCHAO)
+
 # On the CPU even where there are GPUs, so that it has two ranks on any machine.
 demo: setup
 	DS_ACCELERATOR=cpu "$(BIN)/deepspeed" --num_accelerators 2 launch/train.py tiny
@@ -27,7 +32,7 @@ lint: setup
 	mkdir -p .mypy_cache/root && ln -sfn "$(CURDIR)" .mypy_cache/root/longcarry
 	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
 
-test: lint
+test: lint .venv/fp8
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 # A host with wheels and no .venv is taken to be offline, as for gpu-check. make bench ARGS=--help lists the parts.
@@ -35,9 +40,9 @@ ifeq ($(wildcard .whl .venv/installed),.whl)
 bench:
 	$(PYTHON) -m benchmarks.speed $(ARGS)
 else
-bench: setup
+bench: setup .venv/fp8
 	"$(BIN)/pip" install --quiet --no-deps $(PEERS)
-	"$(BIN)/python" -m benchmarks.speed $(ARGS)
+	PYTHONPATH="$(CURDIR)/.venv/fp8" "$(BIN)/python" -m benchmarks.speed $(ARGS)
 endif
 
 # For an offline x86-64 host with Python 3.12, torch, transformers, pyarrow, tensorboard, hypothesis and pytest-xdist.
@@ -47,7 +52,7 @@ wheels: setup
 	DS_BUILD_OPS=0 "$(BIN)/pip" wheel --quiet --no-deps --wheel-dir .whl deepspeed
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl pydantic
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps braceexpand einops hjson msgpack psutil py-cpuinfo webdataset
-	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps $(PEERS)
+	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps $(PEERS) $(TORCHAO)
 
 # Needs no network and no setup: it takes the Python that is there, and the wheels in .whl if there are any.
 gpu-check:

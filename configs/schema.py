@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
 from longcarry.configs.data import DataConfig
 from longcarry.configs.section import Beta, Name, NonNegativeInt, PositiveInt, Section, Share
@@ -98,11 +106,13 @@ class ModelConfig(Section):
 class TrainConfig(Section):
     steps: PositiveInt
     frozen_steps: NonNegativeInt = 0
-    micro_batch: PositiveInt = 1
+    micro_batch: PositiveInt | Literal["auto"] = 1
+    memory_gib: PositiveFloat | None = None
     carry: Literal["detached", "exact", "none"] = "detached"
     zero: Annotated[int, Field(ge=1, le=3)] = 1
     offload_optimizer: bool = False
     precision: Literal["bf16", "fp32"] = "bf16"
+    fp8: bool = False
     compile: bool | None = None
     kernels: Literal["triton", "portable"] | None = None
     activation_checkpointing: bool = False
@@ -111,6 +121,19 @@ class TrainConfig(Section):
     max_skipped_steps: NonNegativeInt = 10
     hang_minutes: PositiveFloat = 30.0
     max_restarts: NonNegativeInt = 5
+
+    @property
+    def first_micro_batch(self) -> int:
+        """The size from which `auto` grows."""
+        return 1 if self.micro_batch == "auto" else self.micro_batch
+
+    @field_validator("micro_batch", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"use auto or a whole number above 0, not {value!r}") from None
 
 
 class OptimizerConfig(Section):
@@ -169,6 +192,18 @@ class Config(Section):
     def _a_cut_to_cross(self) -> Self:
         if self.train.carry == "exact" and self.data.chunks_per_step < 2:
             raise ValueError("train.carry=exact crosses the cuts inside a step; use data.chunks_per_step=2 or more")
+        return self
+
+    @model_validator(mode="after")
+    def _fp8_fits(self) -> Self:
+        if self.train.fp8 and self.train.precision != "bf16":
+            raise ValueError("train.fp8 needs train.precision=bf16")
+        if self.train.fp8 and any(
+            n % 16 for n in (self.model.hidden_size, self.model.intermediate_size, self.data.chunk)
+        ):
+            raise ValueError(
+                "train.fp8 needs multiples of 16 as model.hidden_size, model.intermediate_size and data.chunk"
+            )
         return self
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
-from longcarry.data.layout import deal
+from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
 from longcarry.kernels.loss import TILE
 from longcarry.launch.trainer.optimizer import takes_muon
@@ -15,8 +15,8 @@ from longcarry.model.weights import parameters_by_part
 Shapes = Mapping[str, Sequence[int]]
 
 
-def summary(config: Config, ranks: int, device: str, mixture: Mixture) -> str:
-    data, train, layout = config.data, config.train, deal(config.data.lanes, config.train.micro_batch, 0, ranks)
+def summary(config: Config, layout: Layout, ranks: int, device: str, mixture: Mixture) -> str:
+    data, train = config.data, config.train
     counts = parameters_by_part(config.model)
     sources = ""
     for name, corpus, share in mixture.parts:
@@ -37,8 +37,7 @@ def summary(config: Config, ranks: int, device: str, mixture: Mixture) -> str:
 def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     """Bytes on a rank's device that outlast a pass. The factors are measured on DeepSpeed."""
     train, count, width = config.train, _count(shapes), DTYPES[config.train.precision].itemsize
-    layout, in_host_memory = deal(config.data.lanes, train.micro_batch, 0, ranks), train.offload_optimizer
-    copies = len(layout.groups) + (config.data.chunks_per_step if train.carry == "exact" else 0)
+    layout, in_host_memory = _layout(config, ranks), train.offload_optimizer
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
     gradients = {
         1: 6 * count if width == 2 and not in_host_memory else 4 * count + bucket,  # an fp32 sum, and one pass's own
@@ -49,8 +48,14 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
         "parameters": count * width / (ranks if train.zero == 3 else 1),
         "gradients": gradients[train.zero],
         "optimizer": 0 if in_host_memory else count * (8 if (width, train.zero) == (4, 3) else 12) / ranks,
-        "carried state": copies * layout.rows * _lane_size(config),
+        "carried state": carried_state(config, layout),
     }
+
+
+def carried_state(config: Config, layout: Layout) -> int:
+    """Bytes: every lane's state, and what `exact` keeps at the cuts."""
+    copies = len(layout.groups) + (config.data.chunks_per_step if config.train.carry == "exact" else 0)
+    return copies * layout.rows * _lane_size(config)
 
 
 def activations(config: Config, ranks: int) -> float:
@@ -62,7 +67,7 @@ def activations(config: Config, ranks: int) -> float:
     depth = 2 * model.moda.depth_kv_heads * model.head_dim if model.moda and model.has_depth_path else 0
     blocks = [*(layer + index * depth for index in range(layers)), *injectors]
     saved = len(blocks) * hidden + max(blocks) if config.train.activation_checkpointing else sum(blocks)
-    tokens = deal(config.data.lanes, config.train.micro_batch, 0, ranks).rows * config.data.chunk
+    tokens = _layout(config, ranks).rows * config.data.chunk
     loss = model.vocab_size * (min(tokens, TILE["cuda"]) * (4 + 2 * width) + hidden * (4 + width))
     return tokens * width * (saved + (layers * hidden if depth else 0)) + loss
 
@@ -70,7 +75,7 @@ def activations(config: Config, ranks: int) -> float:
 def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     """Bytes that a rank sends in a step, with ring collectives. Gradients travel in fp32."""
     train, width = config.train, DTYPES[config.train.precision].itemsize
-    passes = len(deal(config.data.lanes, train.micro_batch, 0, ranks).groups) * config.data.chunks_per_step
+    passes = len(_layout(config, ranks).groups) * config.data.chunks_per_step
     gathers = 2 * passes + (passes - passes // config.data.chunks_per_step if train.carry == "exact" else 0)
     by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
     for_muon = _under_muon(config, shapes) * ((4 if train.zero == 3 else 8) + width)
@@ -80,6 +85,10 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
 def checkpoint_size(config: Config, shapes: Shapes) -> float:
     """Bytes, when every window is full."""
     return 12 * _count(shapes) - 4 * _under_muon(config, shapes) + config.data.lanes * _lane_size(config)
+
+
+def _layout(config: Config, ranks: int) -> Layout:
+    return deal(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 
 
 def _lane_size(config: Config) -> int:

@@ -116,7 +116,7 @@ class Trainer:
 
     def tune(self) -> Iterator[Row]:
         """From the recipe's size: the attention first, then twice or half the size for as long as that is faster."""
-        config, rows = self.work.config, self.work.config.train.micro_batch
+        config, rows = self.work.config, self.work.config.train.first_micro_batch
         while rows and self.best is None:
             for attention in softmax.choices(self.job.device, config.model.softcap):
                 yield from self._try(Setting(attention, rows))

@@ -29,6 +29,9 @@ GPU_SET = COMMON | {"rival": [("rival.check:gradients",)]}
 for recipe in RECIPES:
     GPU_SET[f"tune-{recipe}"] = [("rival.train:tune", recipe)]
     GPU_SET[recipe] = [("speed.steps:train", recipe), ("rival.train:train", recipe)]
+GPU_SET["options"] = [
+    ("speed.steps:train", "qwen2-0.5b-dsrn", key) for key in ("train.micro_batch=auto", "train.fp8=true")
+]
 CPU_SET = COMMON | {
     "scaling": [("speed.scaling:tenfold",)],
     "small": [

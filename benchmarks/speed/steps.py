@@ -1,6 +1,7 @@
 """Whole steps of `longcarry train`, by its own metrics."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +21,10 @@ def _train(job: Job, work: Workload, side: str) -> Iterator[Row]:
     first = [lines[0][name] or float("nan") for name in ("loss", "grad_norm")]
     keys = sum(line["attended_keys"] for line in lines) / len(lines)
     row = work.row(side, seconds, lines[-1]["peak_memory_gib"] * 2**30, first, keys)
-    fell_back = "NOT using" in Path(job.scratch, "log").read_text(errors="replace")
-    failure = "a portable kernel stood in for a Triton one; see the log" if fell_back else ""
-    yield row._replace(note=f"{row.note}, micro-batch {work.config.train.micro_batch}", failure=failure)
+    log = Path(job.scratch, "log").read_text(errors="replace")
+    failure = "a portable kernel stood in for a Triton one; see the log" if "NOT using" in log else ""
+    rows = re.findall(r"passes of \[(\d+),", log)[-1]
+    yield row._replace(note=f"{row.note}, micro-batch {rows}", failure=failure)
     yield Row(f"start of {work.recipe}", side, ready - job.launched)
 
 

@@ -45,6 +45,10 @@ def overrides_for(job: Job, recipe: str, *more: str) -> list[str]:
         overrides += ["train.kernels=triton"]
     elif job.device == "cpu":
         overrides += ["data.lanes=1"]
+    if (
+        "train.fp8=true" in more and job.device == "cpu"
+    ):  # which needs bf16, whose arithmetic the interpreter gets wrong
+        overrides += ["train.precision=bf16", "train.kernels=portable"]
     return [*overrides, *job.overrides, *more]
 
 
@@ -94,7 +98,7 @@ class Workload(NamedTuple):
             tokens=tokens,
             flops=tokens * flops_per_token(model, shapes_of(model), keys),
             tolerance=STEP_TOLERANCE[self.config.train.precision],
-            problem=f"{self.recipe}, {self.length}, {model.dsrn}, {model.moda}",
+            problem=f"{self.recipe}, {self.config.train.precision}, {self.length}, {model.dsrn}, {model.moda}",
             values=first,
             note=f"{f'{self.length:,}-token' if self.length else 'mixed'} documents, {keys:,.0f} keys a query",
         )

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     config, ranks = load_config(options.config, options.overrides), options.gpus
-    layout = deal(config.data.lanes, config.train.micro_batch, 0, ranks)
+    layout = deal(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 
     import torch
 
@@ -37,7 +37,9 @@ def run(options: argparse.Namespace) -> None:
     check_source(config.model, mixture.tokenizer)
     shapes = shapes_of(config.model)
     memory = plan.memory(config, shapes, ranks) | {"activations, roughly": plan.activations(config, ranks)}
-    print(plan.summary(config, ranks, "GPUs", mixture))
+    print(plan.summary(config, layout, ranks, "GPUs", mixture))
+    if config.train.micro_batch == "auto":
+        print("train.micro_batch=auto is measured when the run starts; these figures are for one lane a pass")
     if filler := 1 - config.data.lanes / (ranks * len(layout.groups) * layout.rows):
         print(f"filler: {filler:.0%} of all rows; none if data.lanes is a multiple of {ranks * layout.rows}")
     print(f"memory a GPU: {_size(sum(memory.values()))}")

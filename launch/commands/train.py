@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     config = load_config(options.config, options.overrides)
     rank, ranks = prepare_environment()
     watch = Watch(rank, config.train.hang_minutes)
-    deal(config.data.lanes, config.train.micro_batch, rank, ranks)  # refuse now, before the slow imports
+    deal(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
 
     if not config.log.deepspeed:
         quieten_deepspeed()

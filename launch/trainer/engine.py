@@ -1,10 +1,12 @@
 """The model and its optimizer under DeepSpeed, behind one interface for every ZeRO stage."""
 
 import gc
+import io
 import math
+import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import deepspeed
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
+from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
     GROUPS,
@@ -42,6 +45,8 @@ class Engine:
         partitioned = config.train.zero == 3
         with deepspeed.zero.Init(config_dict_or_path=settings) if partitioned else nullcontext():
             self.model = Decoder(config.model, execution)
+        if config.train.fp8:
+            use_fp8(self.model, ranks.device)
         if partitioned:
             zero.set_z3_leaf_modules(self.model, [Block])
         self.parameters = dict(self.model.named_parameters())
@@ -50,7 +55,8 @@ class Engine:
         self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
 
         self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, self._orthogonalise)
-        self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
+        with redirect_stdout(sys.stdout if config.log.deepspeed else io.StringIO()):  # in bf16 it prints its memory
+            self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
         self._optimizer.allocate()
         self.updates = dict.fromkeys(GROUPS, 0)  # the steps that were not skipped
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32: DeepSpeed keeps only their working copies
@@ -106,14 +112,18 @@ class Engine:
     def begin(
         self, weight_of: Callable[[str, Sequence[int]], Tensor], updates: Mapping[str, int] | None = None
     ) -> None:
-        """Set each weight from its name and shape, then take a step on filler at a rate of 0. That changes no weight,
-        copies the fp32 weights to the working ones, and meets any lack of memory before the run has cost anything."""
+        """Set each weight from its name and shape, then rehearse. That copies the fp32 weights to the working ones,
+        and meets any lack of memory before the run has cost anything."""
         for name, shape in self.shapes.items():
             self.put(name, "weight", weight_of(name, shape))
+        self.rehearse()
+        self.updates = {group: updates[group] if updates and learns else 0 for group, learns in self.updates.items()}
+
+    def rehearse(self) -> None:
+        """A step on filler at a rate of 0. It changes no weight."""
         self.backward(self._filler_loss())
         if self.step(dict.fromkeys(GROUPS, 0.0)) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
-        self.updates = {group: updates[group] if updates and learns else 0 for group, learns in self.updates.items()}
 
     def close(self) -> None:
         """Free the device for the next stage's engine."""

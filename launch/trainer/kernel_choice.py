@@ -8,6 +8,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels, triton_kernels
 from longcarry.kernels.checks import faults
+from longcarry.launch.trainer.fp8 import check_fp8
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
@@ -25,7 +26,10 @@ def choose_execution(config: Config, ranks: Ranks) -> Execution:
         kernels = verified(triton_kernels(ranks.device.type), config.model, DTYPES[train.precision], ranks)
     else:
         ranks.say("kernels: portable")
-    return Execution(kernels, on_gpu if train.compile is None else train.compile, train.activation_checkpointing)
+    compiled = on_gpu if train.compile is None else train.compile
+    if train.fp8:
+        check_fp8(config.model, ranks.device, compiled)
+    return Execution(kernels, compiled, train.activation_checkpointing)
 
 
 def verified(kernels: Kernels, model: ModelConfig, dtype: torch.dtype, ranks: Ranks) -> Kernels:

@@ -19,6 +19,7 @@ from longcarry.launch.trainer import run_folder
 from longcarry.launch.trainer.checkpoint_format import Record, folder_name, stream_of
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
+from longcarry.launch.trainer.fitting import fit
 from longcarry.launch.trainer.kernel_choice import choose_execution
 from longcarry.launch.trainer.metrics import Metrics
 from longcarry.launch.trainer.monitor import Monitor
@@ -28,6 +29,7 @@ from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts
 from longcarry.launch.trainer.saver import Saver
 from longcarry.launch.trainer.step import take_step
 from longcarry.launch.watch import PLANNED
+from longcarry.model.block import Execution
 
 STOP_FILE = "STOP"
 
@@ -35,7 +37,6 @@ STOP_FILE = "STOP"
 def train(config: Config, ranks: Ranks) -> int:
     """Start the run in `config.run_dir`, or resume it. Returns the exit status."""
     run_dir = Path(config.run_dir).expanduser().absolute()
-    layout = deal(config.data.lanes, config.train.micro_batch, ranks.rank, ranks.size)
     with run_folder.hold(run_dir, ranks), ExitStack() as stack:
         mixture, held_out = ranks.first_says(lambda: open_corpora(config, run_dir))
         checkpoint = checkpoint_to_resume(run_dir, config, mixture, ranks)
@@ -47,8 +48,8 @@ def train(config: Config, ranks: Ranks) -> int:
         if checkpoint is None:
             ranks.first_says(lambda: check_source(config.model, mixture.tokenizer))
         execution, tokenizer = choose_execution(config, ranks), mixture.parts[0].corpus.load_tokenizer()
-        engine = Engine(config, execution, layout.rows, ranks, frozen=step < config.train.frozen_steps)
-        ranks.say(summary(config, ranks.size, ranks.device.type, mixture))
+        engine, layout = _engine(config, execution, ranks, frozen=step < config.train.frozen_steps)
+        ranks.say(summary(config, layout, ranks.size, ranks.device.type, mixture))
         ranks.say(f"resuming from {checkpoint.path}" if checkpoint else f"starting {run_dir}, which has no checkpoint")
         progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
         saver, metrics = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks))), None
@@ -64,18 +65,25 @@ def train(config: Config, ranks: Ranks) -> int:
         if not stop and progress.step < config.train.steps:
             ranks.say("the backbone thaws")
             engine.close()
+            progress.states.clear()
             checkpoint = checkpoint_to_resume(run_dir, config, mixture, ranks)
             if checkpoint is None or checkpoint.record.step != progress.step:
                 raise UserError(f"the checkpoint of step {progress.step} is not whole; run the same command again")
-            engine = Engine(config, execution, layout.rows, ranks)
+            engine, layout = _engine(config, execution, ranks, frozen=False)
             progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
-            stop = Run(run_dir, engine, layout, mixture, progress, saver, monitor).loop()
+            stop = Run(run_dir, engine, layout, mixture, progress, saver, monitor._replace(layout=layout)).loop()
     if progress.step == config.train.steps:
         ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
         return 0
     cause = "as asked" if stop == PLANNED else f"on {signal.Signals(stop).name}"
     ranks.say(f"stopped {cause}, and saved step {progress.step}; the same command resumes")
     return 0 if stop == PLANNED else 128 + stop
+
+
+def _engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
+    layout = deal(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
+    engine = Engine(config, execution, layout.rows, ranks, frozen)
+    return engine, fit(engine) if config.train.micro_batch == "auto" else layout
 
 
 @dataclass
