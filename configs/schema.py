@@ -114,7 +114,7 @@ class TrainConfig(Section):
     precision: Literal["bf16", "fp32"] = "bf16"
     fp8: bool = False
     compile: bool | None = None
-    kernels: Literal["triton", "portable"] | None = None
+    kernels: Literal["triton", "numba", "portable"] | None = None
     activation_checkpointing: bool = False
     profile: tuple[PositiveInt, ...] = ()
     skip_spikes: PositiveFloat | None = None

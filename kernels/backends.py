@@ -31,6 +31,13 @@ PORTABLE = Kernels(
 )
 
 
+def numba_kernels() -> Kernels:
+    """For a CPU. The first call compiles them, in a few seconds."""
+    from longcarry.kernels.window_attention.cpu import window_attention
+
+    return PORTABLE._replace(window_attention=window_attention)
+
+
 def triton_kernels(device_type: str) -> Kernels:
     """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and the last two stay portable."""
     from longcarry.kernels.depth_attention.fused import depth_attention

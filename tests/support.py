@@ -1,12 +1,13 @@
 """Models and back ends for the kernel and model tests. They run on a GPU if there is one."""
 
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
 
 from longcarry.configs.schema import ModelConfig
-from longcarry.kernels.backends import PORTABLE, triton_kernels
+from longcarry.kernels.backends import PORTABLE, numba_kernels, triton_kernels
 from longcarry.model.audit import enliven
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
@@ -15,15 +16,21 @@ from longcarry.model.state import State
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-BACKENDS = {"portable": PORTABLE, "triton": triton_kernels(DEVICE.type)}
+BACKENDS = defaultdict(numba_kernels, portable=PORTABLE, triton=triton_kernels(DEVICE.type))  # "numba" on demand
 TRITON_HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bf16 arithmetic is wrong
 
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
-each_backend_and_precision = pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [("portable", torch.float32), ("portable", torch.bfloat16), ("triton", torch.float32), ("triton", TRITON_HALF)],
-    ids=str,
-)
+PRECISIONS = [
+    ("portable", torch.float32),
+    ("portable", torch.bfloat16),
+    ("triton", torch.float32),
+    ("triton", TRITON_HALF),
+]
+NUMBA = [] if ON_GPU else [("numba", torch.float32), ("numba", torch.bfloat16)]  # it has window attention alone
+
+each_backend = pytest.mark.parametrize("backend", ["portable", "triton"])
+each_backend_and_precision = pytest.mark.parametrize(("backend", "dtype"), PRECISIONS, ids=str)
+each_attention = pytest.mark.parametrize("backend", dict(PRECISIONS + NUMBA))
+each_attention_and_precision = pytest.mark.parametrize(("backend", "dtype"), PRECISIONS + NUMBA, ids=str)
 
 SHAPE = {
     "vocab_size": 50,

@@ -18,7 +18,7 @@ from benchmarks.speed.measure import memory_of, seconds_of
 from benchmarks.speed.table import Row
 from benchmarks.speed.workload import mixed_lengths, overrides_for
 from longcarry.configs.load import load_config
-from longcarry.kernels.backends import PORTABLE, Kernels, triton_kernels
+from longcarry.kernels.backends import PORTABLE, Kernels, numba_kernels, triton_kernels
 from longcarry.kernels.checks import TOLERANCE, relative_error
 from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.trainer.settings import DTYPES
@@ -159,7 +159,7 @@ def _rows(job: Job, case: Case, dtype: torch.dtype) -> Iterator[Row]:
     expected = [out.detach(), *torch.autograd.grad(out, wide, cotangent.float())]
     traffic = 3 * sum(x.nbytes for x in inputs) + 2 * cotangent.nbytes  # inputs twice, and their gradients
     row = Row(case.what, "", flops=case.flops, traffic=traffic, tolerance=TOLERANCE[dtype], note=case.note)
-    kernels = triton_kernels(job.device) if job.is_gpu_set else PORTABLE
+    kernels = triton_kernels(job.device) if job.is_gpu_set else numba_kernels()
     for name, make in ({"longcarry": partial(case.ours, kernels)} | case.peers).items():
         try:
             call = partial(_passes, make(), inputs, cotangent)

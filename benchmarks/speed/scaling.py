@@ -11,7 +11,9 @@ from benchmarks.speed.measure import memory_of, seconds_of
 from benchmarks.speed.table import Row
 from benchmarks.speed.workload import overrides_for
 from longcarry.configs.load import load_config
+from longcarry.kernels.backends import numba_kernels
 from longcarry.launch.trainer.hardware import keep_freed_memory
+from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
 from longcarry.model.weights import initialise
@@ -23,7 +25,7 @@ def tenfold(job: Job) -> Iterator[Row]:
     keep_freed_memory()
     config = load_config("small", overrides_for(job, "small", *([] if job.toy else [f"model.window={WINDOW}"])))
     model, chunk = config.model, config.data.chunk if job.toy else CHUNK
-    decoder = initialise(Decoder(model), config.seed)
+    decoder = initialise(Decoder(model, Execution(numba_kernels())), config.seed)
     for weight in decoder.parameters():
         weight.grad = torch.zeros_like(weight)  # so that the memory counted is the activations'
     state = State.zeros(model, 1)._replace(position=torch.tensor([model.window]))  # every query sees a full window

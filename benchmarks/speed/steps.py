@@ -22,7 +22,7 @@ def _train(job: Job, work: Workload, side: str) -> Iterator[Row]:
     keys = sum(line["attended_keys"] for line in lines) / len(lines)
     row = work.row(side, seconds, lines[-1]["peak_memory_gib"] * 2**30, first, keys)
     log = Path(job.scratch, "log").read_text(errors="replace")
-    failure = "a portable kernel stood in for a Triton one; see the log" if "NOT using" in log else ""
+    failure = "a portable kernel stood in for a faster one; see the log" if "NOT using" in log else ""
     rows = re.findall(r"passes of \[(\d+),", log)[-1]
     yield row._replace(note=f"{row.note}, micro-batch {rows}", failure=failure)
     yield Row(f"start of {work.recipe}", side, ready - job.launched)

@@ -38,16 +38,15 @@ def toy_model(recipe: str, head_dim: int = 16) -> list[str]:
 
 def overrides_for(job: Job, recipe: str, *more: str) -> list[str]:
     overrides = [*ANY_DATA, f"train.precision={'bf16' if job.device == 'cuda' else 'fp32'}"]
-    overrides += [f"train.steps={2 if job.toy else 3}", "optimizer.name=adamw"]  # as the peers
+    steps = 2 if job.toy else 3 if job.device == "cuda" else 5  # on a CPU, the heap still grows in the first two
+    overrides += [f"train.steps={steps}", "optimizer.name=adamw"]  # as the peers
     if job.toy:
         overrides += [*toy_model(recipe), "data.lanes=2", "data.chunk=64", "train.micro_batch=1"]
     if job.rehearsal:
         overrides += ["train.kernels=triton"]
     elif job.device == "cpu":
         overrides += ["data.lanes=1"]
-    if (
-        "train.fp8=true" in more and job.device == "cpu"
-    ):  # which needs bf16, whose arithmetic the interpreter gets wrong
+    if "train.fp8=true" in more and job.device == "cpu":  # it needs bf16, which the interpreter gets wrong
         overrides += ["train.precision=bf16", "train.kernels=portable"]
     return [*overrides, *job.overrides, *more]
 

@@ -4,17 +4,21 @@ A tile's scores are laid out keys by queries, stay in a CPU's cache, and change 
 takes half the time of exp.
 """
 
-import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from longcarry.kernels.window_attention import WindowAttention
+from longcarry.kernels.window_attention.operator import (
+    LOG2_E,
+    as_operator,
+    backward_outputs,
+    forward_outputs,
+    score_scale,
+)
 
 TILE = 128
-LOG2_E = math.log2(math.e)
 
 
 class Tile(NamedTuple):
@@ -82,19 +86,9 @@ def _products(keys: Tensor, queries: Tensor, room: Tensor) -> Tensor:
     return torch.bmm(keys, queries.mT, out=room.resize_(*keys.shape[:2], queries.shape[1]))
 
 
-def _scale(width: int, softcap: float | None) -> float:
-    """From q·k to the score in base 2, or to what the cap's tanh takes."""
-    return width**-0.5 * (LOG2_E if softcap is None else 1 / softcap)
-
-
-def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-
-
-@torch.library.custom_op("longcarry::window_attention", mutates_args=())
-def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
     queries, keys, values = (_by_group(x, k.shape[2]) for x in (q, k, v))
-    queries *= _scale(q.shape[3], softcap)
+    queries *= score_scale(q.shape[3], softcap)
     tops, totals = queries.new_empty(2, *queries.shape[:2], 1)
     tiles = list(_tiles(first, q, k))
     room = _room(tiles, keys, queries)
@@ -105,21 +99,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None
         top = tile.hide(scores).amax(1, keepdim=True)
         tops[tile.queries], totals[tile.queries] = top.mT, scores.sub_(top).exp2_().sum(1)[..., None]
         queries[tile.queries] = torch.bmm(values[tile.keys].mT, scores).mT  # they have served
-    out, lse = _forward_outputs(q)
+    out, lse = forward_outputs(q)
     _fill(out, queries, 1 / totals)
     _fill(lse[..., None], tops + totals.log2(), 1 / LOG2_E)
     return out, lse
 
 
-def _backward_outputs(saved: list[Tensor], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in saved[:3]]
-
-
-@torch.library.custom_op("longcarry::window_attention_backward", mutates_args=())
-def attend_backward(saved: list[Tensor], first: Tensor, d_lse: Tensor | None, softcap: float | None) -> list[Tensor]:
-    q, k, v, out, lse, d_out = saved
-    (groups, width), scale = k.shape[2:], _scale(k.shape[3], softcap)
-    shift = (0 if d_lse is None else d_lse) - torch.linalg.vecdot(d_out.to(lse.dtype), out.to(lse.dtype))
+def _backward(given: list[Tensor], first: Tensor, softcap: float | None) -> list[Tensor]:
+    q, k, v, d_out, lse, shift = given
+    (groups, width), scale = k.shape[2:], score_scale(k.shape[3], softcap)
     keys, values, grads = _by_group(k, groups, 1.0), _by_group(v, groups, 1.0), _by_group(d_out, groups, shift)
     queries = _by_group(q, groups, -LOG2_E * lse)
     queries[..., :width] *= scale
@@ -139,28 +127,11 @@ def attend_backward(saved: list[Tensor], first: Tensor, d_lse: Tensor | None, so
         d_values[tile.keys].add_(torch.bmm(weights, its_grads[..., :width]))
         d_keys[tile.keys].add_(torch.bmm(d_scores, its_queries[..., :width]))
         its_grads[..., :width] = torch.bmm(its_keys[..., :width].mT, d_scores).mT  # they have served
-    d_q, d_k, d_v = outputs = _backward_outputs(saved)
+    d_q, d_k, d_v = outputs = backward_outputs(given)
     _fill(d_q, grads[..., :width], width**-0.5)
     _fill(d_k, d_keys, width**-0.5 / scale)
     _fill(d_v, d_values, 1.0)
     return outputs
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, first, ctx.softcap = inputs
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(q, k, v, *output, first)
-
-
-def _backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    *saved, first = ctx.saved_tensors
-    d_out = torch.zeros_like(saved[0]) if d_out is None else d_out
-    return *attend_backward([*saved, d_out], first, d_lse, ctx.softcap), None, None
-
-
-attend.register_fake(_forward_outputs)
-attend_backward.register_fake(_backward_outputs)
-attend.register_autograd(_backward, setup_context=_save)
-
-# In a function, because copy.deepcopy of a model fails on a custom operator.
-window_attention = WindowAttention(mask=lambda first, carried: first, attend=lambda *inputs: attend(*inputs))
+window_attention = as_operator("window_attention", _forward, _backward)

@@ -11,12 +11,11 @@ from longcarry.configs.errors import UserError
 from longcarry.data.batches import MicroBatch
 from longcarry.data.layout import Layout
 from longcarry.data.sources import open_source
-from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.launch.evaluation.probe import TRIALS
 from longcarry.launch.evaluation.reader import Reader
 from longcarry.launch.evaluation.report import Report, evaluate
 from longcarry.launch.saved import Saved, find_model
-from longcarry.launch.trainer.kernel_choice import verified
+from longcarry.launch.trainer.kernel_choice import checked_kernels, fastest
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
@@ -42,7 +41,7 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
         )
     out = ranks.first_says(lambda: _folder(options.out, Path(options.model).absolute().name))
     dtype = DTYPES[options.precision or ("bf16" if on_gpu else "fp32")]
-    kernels = verified(triton_kernels("cuda"), config, dtype, ranks) if on_gpu else PORTABLE
+    kernels = checked_kernels(fastest(config, ranks.device), config, dtype, ranks)
     model = assemble(config, saved.weight_of, Execution(kernels)).to(ranks.device, dtype)
 
     def forward(micro: MicroBatch, state: State, **how: bool) -> Output:

@@ -8,7 +8,16 @@ from longcarry.kernels.backends import Kernels
 from longcarry.kernels.checks import relative_error
 from longcarry.kernels.window_attention import WindowAttention
 from tests import oracles
-from tests.support import BACKENDS, DEVICE, each_backend, each_backend_and_precision, shape
+from tests.support import (
+    BACKENDS,
+    DEVICE,
+    ON_GPU,
+    each_attention,
+    each_attention_and_precision,
+    each_backend,
+    each_backend_and_precision,
+    shape,
+)
 
 ORACLE = Kernels(
     oracles.gated_scan,
@@ -65,7 +74,7 @@ def test_depth_attention_matches_its_oracle(backend, dtype, layers, softcap):
         assert_matches_oracle(backend, dtype, case)
 
 
-@each_backend_and_precision
+@each_attention_and_precision
 @pytest.mark.parametrize(("length", "window", "softcap"), [(1, 8, None), (150, 40, 2.0), (150, 384, None)])
 def test_window_attention_matches_its_oracle(backend, dtype, length, window, softcap):
     model = shape(
@@ -75,7 +84,7 @@ def test_window_attention_matches_its_oracle(backend, dtype, length, window, sof
     assert_matches_oracle(backend, dtype, case)
 
 
-@each_backend
+@each_attention
 def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(backend):
     (case,) = cases("window_attention", torch.float32, 400, shape(window=150, moda=None))
     rows = [[30, 63, 64, 1, 150, 492], [300, 151, 2, 347]]
@@ -91,6 +100,26 @@ def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(b
 
     errors = map(relative_error, results(BACKENDS[backend], torch.float32), results(ORACLE, torch.float64))
     assert max(errors) < TOLERANCE[torch.float32]
+
+
+@each_attention
+def test_window_attention_on_scores_far_apart_and_on_a_query_that_is_not_finite(backend):
+    (case,) = cases("window_attention", torch.float32, 100, shape(window=150, moda=None))
+    q = case.arguments[0]
+    (out, lse), expected = (checks.call(kernels, replace(case, 0, 100 * q)) for kernels in (BACKENDS[backend], ORACLE))
+    assert max(map(relative_error, (out, lse), expected)) < 1e-4
+    q[0, 7] = torch.nan  # it must reach the loss, so that the step is skipped
+    spoilt = checks.call(BACKENDS[backend], case)[0].isnan().flatten(2).any(2)
+    assert spoilt.nonzero().tolist() == [[0, 7]]
+
+
+@pytest.mark.skipif(ON_GPU, reason="the Numba kernel is for a CPU")
+@pytest.mark.parametrize("threads", [1, 7])
+def test_the_numba_kernel_repeats_to_the_bit_however_it_splits_a_row(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    (case,) = cases("window_attention", torch.float32, 170, shape(window=100))
+    assert_matches_oracle("numba", torch.float32, case)
+    assert all(map(torch.equal, *(checks.results(BACKENDS["numba"], case) for _ in range(2))))
 
 
 @each_backend
@@ -119,9 +148,10 @@ def test_strided_inputs_give_the_same_results(backend, operation):
 
 def test_custom_operations_are_declared_truly():
     from longcarry.kernels.linear_attention.fused import forward
-    from longcarry.kernels.window_attention.portable import attend
 
-    triton = BACKENDS["triton"]._replace(linear_attention=forward, window_attention=attend)
+    triton = BACKENDS["triton"]._replace(
+        linear_attention=forward, window_attention=torch.ops.longcarry.window_attention.default
+    )
     for case in list(checks.cases(NARROW, torch.float32, DEVICE, length=3))[:-1]:  # the loss is no custom operation
         arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.arguments]
         utilities = ("test_schema", "test_autograd_registration", "test_faketensor")

@@ -79,6 +79,15 @@ def test_the_trainer_steps_through_the_triton_kernels_as_through_the_portable_on
     assert column(metrics(tmp_path), "loss", "grad_norm") == pytest.approx(column(portable, "loss", "grad_norm"), 1e-5)
 
 
+def test_on_a_cpu_a_long_window_takes_the_numba_kernel_and_steps_as_the_portable_one(config_file, tmp_path):
+    options = ["model.window=256", "data.chunk=100", "train.steps=3", "train.carry=exact"]
+    job = try_to_train(config_file, tmp_path, *options)
+    assert not job.failed and "kernels: Numba, checked" in job.output, job.output
+    portable = train(config_file, tmp_path / "portable", *options, "train.kernels=portable")
+    curves = "loss", "grad_norm", "val_loss"
+    assert column(metrics(tmp_path), *curves) == pytest.approx(column(portable, *curves), 1e-5)
+
+
 def _verify_kernels_that_are_wrong_on_rank_1(ranks, config):
     from longcarry.kernels.backends import PORTABLE
     from longcarry.launch.trainer.kernel_choice import verified
@@ -89,7 +98,8 @@ def _verify_kernels_that_are_wrong_on_rank_1(ranks, config):
     def scan(*arguments):
         return PORTABLE.gated_scan(*arguments)
 
-    kernels = verified(PORTABLE._replace(depth_attention=depth, gated_scan=scan), config.model, torch.float32, ranks)
+    suspects = PORTABLE._replace(depth_attention=depth, gated_scan=scan)
+    kernels = verified(suspects, "Triton", config.model, torch.float32, ranks)
     return kernels == PORTABLE._replace(gated_scan=scan)
 
 

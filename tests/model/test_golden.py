@@ -10,7 +10,7 @@ from longcarry.model.block import Execution
 from longcarry.model.dsrn import Injector
 from longcarry.model.positions import locate
 from longcarry.model.state import State
-from tests.support import BACKENDS, DEVICE, ROOT, each_backend, shape
+from tests.support import BACKENDS, DEVICE, ROOT, each_attention, each_backend, shape
 
 NAMES = (
     {"lambda": "lambda_"} | {f"W_{n}": f"{n}_proj.weight" for n in "qkvo"} | {f"b_{n}": f"{n}_proj.bias" for n in "qkv"}
@@ -42,7 +42,7 @@ def test_dsrn(backend):
     assert_golden("dsrn", layer, lambda x, starts, _: layer(x, starts, x.new_zeros(1, 32), x.new_zeros(1, 16))[0])
 
 
-@each_backend
+@each_attention
 @pytest.mark.parametrize(("file", "softcap"), [("moda", None), ("moda_softcap", 5)])
 @pytest.mark.parametrize("merged", [False, True])
 def test_moda(backend, file, softcap, merged):

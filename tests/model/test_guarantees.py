@@ -12,8 +12,8 @@ from longcarry.model.audit import logits_in_chunks
 from tests.support import (
     ON_GPU,
     SHAPE,
+    each_attention_and_precision,
     each_backend,
-    each_backend_and_precision,
     flat,
     lively,
     packed,
@@ -36,7 +36,9 @@ def model_on(backend, dtype):
 def check(backend, dtype, holds):
     """The interpreter takes a second or more an example, so it gets few."""
     examples = (3 if dtype == torch.float32 else 1) if backend == "triton" and not ON_GPU else 20
-    settings(max_examples=examples)(given(documents, st.randoms(use_true_random=True))(holds))()
+    settings(max_examples=5 if backend == "numba" else examples)(
+        given(documents, st.randoms(use_true_random=True))(holds)
+    )()
 
 
 def assert_same(model, logits, other):
@@ -45,7 +47,7 @@ def assert_same(model, logits, other):
     assert relative_error(*(flat(weight_gradients(model, x)) for x in (logits, other))) < 2 * tolerance
 
 
-@each_backend_and_precision
+@each_attention_and_precision
 def test_causal(backend, dtype):
     model = model_on(backend, dtype)
 
@@ -61,7 +63,7 @@ def test_causal(backend, dtype):
     check(backend, dtype, holds)
 
 
-@each_backend_and_precision
+@each_attention_and_precision
 def test_isolated(backend, dtype):
     model = model_on(backend, dtype)
 
@@ -74,7 +76,7 @@ def test_isolated(backend, dtype):
     check(backend, dtype, holds)
 
 
-@each_backend_and_precision
+@each_attention_and_precision
 def test_cut_invariant(backend, dtype):
     model = model_on(backend, dtype)
 
