@@ -3,6 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
+from longcarry.kernels import tokenwise
 from longcarry.kernels.depth_attention import DepthAttention
 from longcarry.kernels.depth_attention import portable as portable_depth
 from longcarry.kernels.linear_attention import LinearAttention
@@ -19,7 +20,9 @@ class Kernels(NamedTuple):
     linear_attention: LinearAttention
     depth_attention: DepthAttention
     window_attention: WindowAttention
-    loss: Loss
+    loss: Loss = linear_cross_entropy
+    rms_norm: tokenwise.RMSNorm = tokenwise.rms_norm
+    swiglu: tokenwise.SwiGLU = tokenwise.swiglu
 
 
 PORTABLE = Kernels(
@@ -27,25 +30,25 @@ PORTABLE = Kernels(
     portable_linear.linear_attention,
     portable_depth.depth_attention,
     portable_window.window_attention,
-    linear_cross_entropy,
 )
 
 
 def numba_kernels() -> Kernels:
-    """For a CPU. The first call compiles them, in a few seconds."""
+    """For a CPU. They take a few seconds to compile."""
+    from longcarry.kernels.tokenwise.cpu import rms_norm, swiglu
     from longcarry.kernels.window_attention.cpu import window_attention
 
-    return PORTABLE._replace(window_attention=window_attention)
+    return PORTABLE._replace(window_attention=window_attention, rms_norm=rms_norm, swiglu=swiglu)
 
 
 def triton_kernels(device_type: str) -> Kernels:
-    """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and the last two stay portable."""
+    """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and window attention stays portable."""
     from longcarry.kernels.depth_attention.fused import depth_attention
     from longcarry.kernels.linear_attention.fused import linear_attention
     from longcarry.kernels.scan.fused import gated_scan
 
     if device_type != "cuda":
-        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention, PORTABLE.loss)
+        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention)
     from longcarry.kernels.window_attention.fused import window_attention
 
     loss = partial(linear_cross_entropy, widening=True)

@@ -66,6 +66,8 @@ def cases(
     yield Case("window_attention", (2 * normal(2, len(t), heads, width), *kv, first, model.softcap))
     targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=generator).to(device)
     yield Case("loss", (normal(*targets.shape, 64), normal(1000, 64) / 8, targets, False))
+    yield Case("rms_norm", (normal(2, 512, 100), normal(100), model.rms_norm_eps))
+    yield Case("swiglu", (3 * normal(2, 512, 100), normal(2, 512, 100)))
 
 
 def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:

@@ -15,8 +15,9 @@ TILE = {"cpu": 1024, "cuda": 2048}  # tokens: enough for a matrix product to run
 
 
 def _tile_loss(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
-    """Each token's loss, and its gradient by the logits."""
-    log_p = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    """Each token's loss, and its gradient by the logits, which it may overwrite."""
+    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    log_p = torch.log_softmax(wide, -1, out=None if torch.compiler.is_compiling() else wide)
     of_target = log_p.gather(1, targets)
     if not with_gradient:
         return -of_target, None

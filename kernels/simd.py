@@ -1,9 +1,12 @@
-"""Pieces for Numba kernels: a small matrix product that keeps its sums in registers, and a vectorisable exp2."""
+"""Pieces that the Numba kernels share: threads, a small matrix product, and an exp2 that runs in vectors."""
 
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
@@ -17,6 +20,14 @@ kernel = partial(njit, nogil=True, error_model="numpy", fastmath={"contract"})
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _POWER = tuple(Chebyshev.interpolate(np.exp2, 5, [-0.5, 0.5]).convert(kind=Polynomial).coef.astype(np.float32))
 _ROUNDER = np.float32(1.5 * 2**23 + 127)  # a sum with it has x + 127, rounded, in its lowest bits
+
+
+_pool = cache(ThreadPoolExecutor)
+
+
+def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """On as many threads as torch has. The results come in order, so that their sums repeat to the bit."""
+    return _pool(torch.get_num_threads()).map(function, items)
 
 
 class _Vector(types.Type):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
+from longcarry.kernels.backends import PORTABLE, Kernels
 from longcarry.kernels.loss import token_scores
 from longcarry.model.attention import Attention
 from longcarry.model.block import Block, Execution, Statistics, parameter
@@ -22,24 +23,36 @@ class Output(NamedTuple):
     statistics: Statistics
 
 
+class Norm(nn.RMSNorm):
+    eps: float
+
+    def __init__(self, model: ModelConfig, kernels: Kernels) -> None:
+        super().__init__(model.hidden_size, model.rms_norm_eps)
+        self.kernels = kernels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+
 class MLP(nn.Module):
-    def __init__(self, width: int, inner: int) -> None:
+    def __init__(self, width: int, inner: int, kernels: Kernels = PORTABLE) -> None:
         super().__init__()
+        self.kernels = kernels
         self.gate_proj = nn.Linear(width, inner, bias=False)
         self.up_proj = nn.Linear(width, inner, bias=False)
         self.down_proj = nn.Linear(inner, width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 class Layer(Block):
     def __init__(self, model: ModelConfig, execution: Execution, with_depth: bool) -> None:
         super().__init__(execution)
-        self.input_layernorm = nn.RMSNorm(model.hidden_size, model.rms_norm_eps)
+        self.input_layernorm = Norm(model, execution.kernels)
         self.self_attn = Attention(model, execution.kernels, with_depth, merged=execution.compiled)
-        self.post_attention_layernorm = nn.RMSNorm(model.hidden_size, model.rms_norm_eps)
-        self.mlp = MLP(model.hidden_size, model.intermediate_size)
+        self.post_attention_layernorm = Norm(model, execution.kernels)
+        self.mlp = MLP(model.hidden_size, model.intermediate_size, execution.kernels)
 
     def forward(self, x: Tensor, at: Positions, state: LayerState, sources: Tensor | None) -> Any:
         if self.execution.compiled and sources is not None:
@@ -93,7 +106,7 @@ class Decoder(nn.Module):
         for index in indices:
             if config.dsrn and config.has_injector(index):
                 self.injectors[str(index)] = Injector(width, config.dsrn.state_dim, self.execution)
-        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.norm = Norm(config, self.execution.kernels)
         head = self.embed_tokens.weight if config.tie_word_embeddings else parameter(config.vocab_size, width)
         self.lm_head = Head(head, self.execution)
 

@@ -28,7 +28,7 @@ class Injector(Block):
     def compute(self, x: Tensor, starts: Tensor, h_0: Tensor, c_0: Tensor) -> tuple[Tensor, Tensor, Tensor, Statistics]:
         """Takes the residual stream x [B, T, D] and the two states before it; returns them as they are after."""
         scan, wide = self.execution.kernels.gated_scan, h_0.dtype
-        n = F.rms_norm(x, x.shape[-1:], self.norm, 1e-6)
+        n = self.execution.kernels.rms_norm(x, self.norm, 1e-6)
         z_and_r = project(n, [(self.W_z, None), (self.W_r, self.b_r)])
         h, h_last = scan(z_and_r, self.b_z.to(wide), starts, h_0, None, None)
 

@@ -25,7 +25,7 @@ PRECISIONS = [
     ("triton", torch.float32),
     ("triton", TRITON_HALF),
 ]
-NUMBA = [] if ON_GPU else [("numba", torch.float32), ("numba", torch.bfloat16)]  # it has window attention alone
+NUMBA = [] if ON_GPU else [("numba", torch.float32), ("numba", torch.bfloat16)]  # for tests that attend
 
 each_backend = pytest.mark.parametrize("backend", ["portable", "triton"])
 each_backend_and_precision = pytest.mark.parametrize(("backend", "dtype"), PRECISIONS, ids=str)

@@ -1,7 +1,6 @@
 """Window attention on a CPU's cores, in Numba. A task is a row, a key/value head and a span of tokens."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longcarry.kernels.simd import LANES, ROWS
+from longcarry.kernels.simd import LANES, ROWS, in_threads
 from longcarry.kernels.window_attention import blocks
 from longcarry.kernels.window_attention.operator import LOG2_E, as_operator, score_scale
 
@@ -41,7 +40,6 @@ def _padded(x: np.ndarray) -> np.ndarray:
 def _run(
     work: Callable[[Task], Any], q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None
 ) -> Iterator[Any]:
-    """The results come in a fixed order, so that their sums repeat to the bit."""
     (rows, length, _, width), groups, threads = q.shape, k.shape[2], torch.get_num_threads()
     carried, span = k.shape[1] - length, max(blocks.TILE, -(-length // -(-3 * threads // (rows * groups))))
     queries, keys, values, firsts = _by_group(q, groups), _by_group(k, groups), _by_group(v, groups), first.numpy()
@@ -57,8 +55,7 @@ def _run(
         )
         return work(Task(own, seen, (queries[own], *kv, *ranges, score_scale(width, softcap), cap)))
 
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(task, product(range(rows), range(groups), range(0, length, span)))
+    return in_threads(task, product(range(rows), range(groups), range(0, length, span)))
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:

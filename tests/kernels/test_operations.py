@@ -24,7 +24,6 @@ ORACLE = Kernels(
     oracles.linear_attention,
     oracles.depth_attention,
     WindowAttention(lambda first, carried: first, oracles.window_attention),
-    None,  # test_loss.py
 )
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 RECURRENT = ["gated_scan", "linear_attention"]
@@ -113,7 +112,17 @@ def test_window_attention_on_scores_far_apart_and_on_a_query_that_is_not_finite(
     assert spoilt.nonzero().tolist() == [[0, 7]]
 
 
-@pytest.mark.skipif(ON_GPU, reason="the Numba kernel is for a CPU")
+@pytest.mark.skipif(ON_GPU, reason="the Numba kernels are for a CPU")
+@pytest.mark.parametrize("operation", ["rms_norm", "swiglu"])
+def test_the_tokenwise_numba_kernels_match_torch_in_fp64(operation):
+    (case,) = cases(operation, torch.float32, 1)
+    case = replace(case, 0, case.arguments[0].mT.contiguous().mT * torch.logspace(-4, 2, 512)[:, None])
+    (out,) = checks.call(BACKENDS["numba"], replace(case, 0, case.arguments[0].clone().requires_grad_()))
+    assert type(out.grad_fn).__name__.startswith("_")  # large enough not to be left to torch
+    assert_matches_oracle("numba", torch.float32, case)
+
+
+@pytest.mark.skipif(ON_GPU, reason="the Numba kernels are for a CPU")
 @pytest.mark.parametrize("threads", [1, 7])
 def test_the_numba_kernel_repeats_to_the_bit_however_it_splits_a_row(monkeypatch, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
@@ -152,7 +161,7 @@ def test_custom_operations_are_declared_truly():
     triton = BACKENDS["triton"]._replace(
         linear_attention=forward, window_attention=torch.ops.longcarry.window_attention.default
     )
-    for case in list(checks.cases(NARROW, torch.float32, DEVICE, length=3))[:-1]:  # the loss is no custom operation
+    for case in list(checks.cases(NARROW, torch.float32, DEVICE, length=3))[:-3]:  # the rest are no custom operations
         arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.arguments]
         utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
         outcome = torch.library.opcheck(getattr(triton, case.operation), tuple(arguments), test_utils=utilities)
