@@ -33,8 +33,8 @@ def parameter(*shape: int) -> nn.Parameter:
 
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # Three kinds of layer, each with and without gradients, come too near the default limit, past which a run dies.
-    torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
+    # A run dies past the limit. Each kind of layer has a graph for each stage, gradient mode and micro-batch size.
+    torch._dynamo.config.recompile_limit = max(256, torch._dynamo.config.recompile_limit)
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 

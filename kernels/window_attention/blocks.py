@@ -95,7 +95,7 @@ def forward(
             _score(scores, slopes, keys[block], queries, seen, low, cap)
             for c in range(TILE):
                 fading[c] = tops[c]
-            for j in range(0, count, 4):
+            for j in range(0, count, ROWS):  # which is 4
                 for c in range(TILE):
                     tops[c] = max(max(scores[j, c], scores[j + 1, c]), max(scores[j + 2, c], scores[j + 3, c]), tops[c])
             for c in range(TILE):

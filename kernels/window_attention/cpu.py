@@ -59,7 +59,7 @@ def _run(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    out, lse = torch.empty(q.shape), torch.empty(q.shape[:3])
+    out, lse = (torch.empty(shape, dtype=torch.float32) for shape in (q.shape, q.shape[:3]))
     outputs = [_by_group(x, k.shape[2]) for x in (out, lse)]
     list(_run(lambda task: blocks.forward(*task.inputs, *(x[task.queries] for x in outputs)), q, k, v, first, softcap))
     return out.to(q.dtype), lse
@@ -67,7 +67,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | No
 
 def _backward(given: list[Tensor], first: Tensor, softcap: float | None) -> list[Tensor]:
     q, k, v, *by_query = given
-    width, d_q, d_k, d_v = q.shape[3], torch.empty(q.shape), torch.zeros(k.shape), torch.zeros(v.shape)
+    width, (d_q, d_k, d_v) = q.shape[3], (torch.zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
     arrays = [_by_group(x, k.shape[2]) for x in (*by_query, d_q)]
 
     def work(task: Task) -> tuple[Any, np.ndarray]:

@@ -41,7 +41,9 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
         )
     out = ranks.first_says(lambda: _folder(options.out, Path(options.model).absolute().name))
     dtype = DTYPES[options.precision or ("bf16" if on_gpu else "fp32")]
-    kernels = checked_kernels(fastest(config, ranks.device), config, dtype, ranks)
+    held_whole = config.window <= LONGEST_HELD_WHOLE  # a window that grows has the portable attention
+    name = fastest(config, ranks.device) if on_gpu or held_whole else "portable"
+    kernels = checked_kernels(name, config, dtype, ranks)
     model = assemble(config, saved.weight_of, Execution(kernels)).to(ranks.device, dtype)
 
     def forward(micro: MicroBatch, state: State, **how: bool) -> Output:
@@ -49,9 +51,7 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
         return model(tokens, starts, state, targets, **how)
 
     def zero_state() -> State:
-        return (State.zeros if config.window <= LONGEST_HELD_WHOLE else State.for_decoding)(
-            config, layout.rows, dtype, ranks.device
-        )
+        return (State.zeros if held_whole else State.for_decoding)(config, layout.rows, dtype, ranks.device)
 
     def publish(report: Report, table: str) -> None:
         if ranks.is_first:

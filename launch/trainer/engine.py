@@ -121,7 +121,7 @@ class Engine:
 
     def rehearse(self) -> None:
         """A step on filler at a rate of 0. It changes no weight."""
-        self.backward(self._filler_loss())
+        self.backward(self.filler_loss())
         if self.step(dict.fromkeys(GROUPS, 0.0)) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
 
@@ -133,9 +133,9 @@ class Engine:
 
     def spoil(self) -> None:
         """Have the next `step` drop the gradient. A NaN is the one way to do that which every ZeRO stage knows."""
-        self.backward(self._filler_loss() * math.nan)
+        self.backward(self.filler_loss() * math.nan)
 
-    def _filler_loss(self) -> Tensor:
+    def filler_loss(self) -> Tensor:
         loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
         assert loss is not None
         return loss

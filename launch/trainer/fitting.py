@@ -28,6 +28,7 @@ def fit(engine: Engine) -> Layout:
     layouts = {one.rows: one for one in dealt if len(one.groups) * one.rows <= (1 + MOST_FILLER) * most}
     limit = _limit(config.train.memory_gib, ranks)
     while True:
+        engine.backward(engine.filler_loss())  # every later pass of a step runs beside its gradients
         resting = _at_rest(ranks.device)
         engine.rehearse()
         by_row = (_peak(ranks.device) - resting) / engine.rows

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.checks import relative_error
 from longcarry.model.decoder import MLP
@@ -35,12 +34,12 @@ def use_fp8(model: nn.Module, device: torch.device) -> None:
         convert_to_float8_training(mlp, config=settings)
 
 
-def check_fp8(model: ModelConfig, device: torch.device, compiled: bool) -> None:
-    """Compare one MLP of the run's widths with itself in bf16, on the run's device."""
+def fp8_fault(model: ModelConfig, device: torch.device, compiled: bool) -> str | None:
+    """Why fp8 cannot be used here. It compares one MLP of the run's widths with itself in bf16."""
     if find_spec("torchao") is None:
-        raise UserError("train.fp8 needs torchao: pip install torchao")
+        return "it needs torchao: pip install torchao"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise UserError(f"an {torch.cuda.get_device_name(device)} has no fp8 arithmetic; set train.fp8=false")
+        return f"an {torch.cuda.get_device_name(device)} has no fp8 arithmetic"
     plain = MLP(model.hidden_size, model.intermediate_size).to(device, torch.bfloat16)
     use_fp8(narrow := copy.deepcopy(plain), device)
     if compiled:
@@ -51,5 +50,5 @@ def check_fp8(model: ModelConfig, device: torch.device, compiled: bool) -> None:
         out = mlp(leaf := x.clone().requires_grad_())
         return [out, *torch.autograd.grad(out, [leaf, *mlp.parameters()], cotangent)]
 
-    if (worst := max(map(relative_error, results(narrow), results(plain)))) > TOLERANCE:
-        raise UserError(f"fp8 is off by {worst:.2f} on this device, where {TOLERANCE} is allowed; set train.fp8=false")
+    worst = max(map(relative_error, results(narrow), results(plain)))
+    return f"it is off by {worst:.2f}, where {TOLERANCE} is allowed" if worst > TOLERANCE else None

@@ -59,7 +59,7 @@ def keep_freed_memory() -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes, since the process began: allocated on a GPU, resident on a CPU."""
+    """Bytes allocated on a GPU or resident on a CPU, since the start or since `fitting`'s last trial."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -8,7 +8,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels, numba_kernels, triton_kernels
 from longcarry.kernels.checks import faults
-from longcarry.launch.trainer.fp8 import check_fp8
+from longcarry.launch.trainer.fp8 import fp8_fault
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
@@ -29,7 +29,9 @@ def choose_execution(config: Config, ranks: Ranks) -> Execution:
     kernels = checked_kernels(name, config.model, DTYPES[train.precision], ranks)
     compiled = on_gpu if train.compile is None else train.compile
     if train.fp8:
-        check_fp8(config.model, ranks.device, compiled)
+        for rank, fault in enumerate(ranks.gather(fp8_fault(config.model, ranks.device, compiled))):
+            if fault:
+                raise UserError(f"train.fp8 cannot run on rank {rank}: {fault}")
     return Execution(kernels, compiled, train.activation_checkpointing)
 
 

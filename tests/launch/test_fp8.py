@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from longcarry.configs.errors import UserError
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer import fp8
 from tests.launch.ranks import column, train
@@ -41,5 +40,4 @@ def test_other_tokens_change_no_logit():
 
 def test_a_device_that_computes_fp8_wrongly_is_refused(monkeypatch):
     monkeypatch.setattr(fp8, "use_fp8", lambda mlp, _: mlp.down_proj.weight.data.mul_(2))
-    with pytest.raises(UserError, match="fp8 is off by"):
-        fp8.check_fp8(shape(), DEVICE, compiled=False)
+    assert "off by 1.00" in fp8.fp8_fault(shape(), DEVICE, compiled=False)
