@@ -49,10 +49,8 @@ def _run(
         row, group, begin = place
         low, tokens = firsts[row, begin], slice(begin, begin + span)
         own, seen = (row, tokens, group), (row, slice(low, carried + tokens.stop), group)
-        kv, ranges = (
-            (_padded(x[seen][:, 0]) for x in (keys, values)),
-            (firsts[row, tokens] - low, carried + begin - low),
-        )
+        kv = (_padded(x[seen][:, 0]) for x in (keys, values))
+        ranges = firsts[row, tokens] - low, carried + begin - low
         return work(Task(own, seen, (queries[own], *kv, *ranges, score_scale(width, softcap), cap)))
 
     return in_threads(task, product(range(rows), range(groups), range(0, length, span)))

@@ -50,9 +50,8 @@ def _tiles(first: Tensor, q: Tensor, k: Tensor) -> Iterator[Tile]:
             queries, low, high = slice(begin * members, end * members), lows[begin], highs[end - 1]
             biases = [(slice(begin - end, None), later[: end - begin, : (end - begin) * members])]
             if high > low:
-                biases.append(
-                    (slice(high - low), torch.where(index[low:high] < firsts[..., queries], -torch.inf, zero))
-                )
+                early = index[low:high] < firsts[..., queries]
+                biases.append((slice(high - low), torch.where(early, -torch.inf, zero)))
             yield Tile((rows, queries), (rows, slice(low, carried + end)), biases)
 
 
