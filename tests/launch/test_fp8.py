@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer import fp8
-from tests.launch.ranks import column, train
+from tests.launch.ranks import column, on_ranks, train
 from tests.support import DEVICE, ROOT, lively, packed, shape, zero_state
 
 BF16 = ["train.precision=bf16", "model.hidden_size=32", "model.intermediate_size=48", "data.validation=null"]
@@ -22,6 +23,19 @@ def test_a_run_follows_bf16_under_zero_3_and_goes_on_without_fp8(config_file, tm
     train(config_file, tmp_path / "fp8", *options, "train.fp8=true", ranks=2)
     narrow = train(config_file, tmp_path / "fp8", *options, "train.steps=7")
     assert column(narrow, "loss") == pytest.approx(column(plain, "loss"), rel=2e-2)
+
+
+def modules_in_fp8(ranks, config_file):
+    from longcarry.launch.trainer.engine import Engine
+    from longcarry.model.block import Execution
+
+    engine = Engine(load_config(str(config_file), [*BF16, "train.fp8=true"]), Execution(), 1, ranks)
+    return {name for name, module in engine.model.named_modules() if type(module).__name__ == "Float8Linear"}
+
+
+def test_the_trainer_takes_fp8_for_the_mlps_and_nothing_else(config_file):
+    (names,) = on_ranks(1, modules_in_fp8, config_file)
+    assert names == {f"layers.{index}.mlp.{part}_proj" for index in (0, 1) for part in ("gate", "up", "down")}
 
 
 def test_other_tokens_change_no_logit():
