@@ -25,7 +25,7 @@ def prepare_environment() -> tuple[int, int]:
         caches = _node_folder()
         env.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))
-    # OpenMP's threads would spin for 10 ms after each operation, on the cores that the Numba kernels need.
+    # OpenMP's threads would spin for milliseconds after each operation, on the cores that the Numba kernels need.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     # Ranks that each take every core slow one another many times over.
     if (sharing := int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)) > 1:

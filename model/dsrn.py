@@ -33,6 +33,7 @@ class Injector(Block):
         h, h_last = scan(z_and_r, self.b_z.to(wide), starts, h_0, None, None)
 
         h_before = zero_where(starts[..., None], torch.cat([h_0[:, None].to(h.dtype), h[:, :-1]], 1))
+        # hardtanh is the clamp, with a gradient that a CPU takes in one pass.
         e = F.hardtanh((x.to(wide) - F.linear(h_before, self.W_p)).square(), -1, MAX_SQUARED_ERROR).mean(-1)
 
         g_and_m = project(h, [(self.W_g, None), (self.W_m, self.b_m)])

@@ -15,7 +15,7 @@ def _phi(x: Tensor) -> Tensor:
 
 
 class _Phi(torch.autograd.Function):
-    """Autograd's own gradient of `_phi` takes a CPU five times as long."""
+    """Its slope is min(φ, 1). Autograd's own goes through `where`, which is slow on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

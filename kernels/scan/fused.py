@@ -1,6 +1,6 @@
 """The gated scan in Triton, split over time so that even one row fills the chip.
 
-A program is one warp that walks a tile of tokens, each thread with channels of its own, so threads exchange nothing.
+A program is one warp that walks a tile of tokens, each thread with channels of its own.
 Each kernel runs twice: from zero, to find what its tile keeps and adds, and then from the state that enters the tile.
 """
 

@@ -65,7 +65,7 @@ def train(config: Config, ranks: Ranks) -> int:
         if not stop and progress.step < config.train.steps:
             ranks.say("the backbone thaws")
             engine.close()
-            progress.states.clear()
+            progress.states.clear()  # or `fit` would count them beside the next stage's
             checkpoint = checkpoint_to_resume(run_dir, config, mixture, ranks)
             if checkpoint is None or checkpoint.record.step != progress.step:
                 raise UserError(f"the checkpoint of step {progress.step} is not whole; run the same command again")
