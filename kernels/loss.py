@@ -1,12 +1,12 @@
 """The output projection and the cross-entropy together, over tiles of tokens, so that all logits never exist."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from longcarry.kernels import compiling
 from longcarry.kernels.select import zero_where
 
 Loss = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
@@ -24,11 +24,6 @@ def _tile_loss(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Te
     return -of_target, log_p.exp_().to(logits.dtype).scatter_(1, targets, of_target.expm1().to(logits.dtype))
 
 
-@cache
-def _compiled_tile_loss() -> Any:
-    return torch.compile(_tile_loss, fullgraph=True, dynamic=False)
-
-
 class _LinearCrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each tile's logits are at hand."""
 
@@ -36,7 +31,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, learning: bool, compiled: bool, widening: bool
     ) -> Tensor:
-        tile_loss: Any = _compiled_tile_loss() if compiled else _tile_loss
+        tile_loss: Any = compiling.compiled(_tile_loss) if compiled else _tile_loss
         tile, wide = TILE.get(x.device.type, TILE["cuda"]), torch.promote_types(x.dtype, torch.float32)
         d_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
         d_weight = torch.zeros_like(weight, dtype=wide) if learning and ctx.needs_input_grad[1] else None
@@ -72,8 +67,10 @@ def token_scores(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[2, ...] in fp32: each token's loss, and whether its target is the likeliest. Both are 0 where it is masked."""
     tile, scores = TILE.get(x.device.type, TILE["cuda"]), []
     for rows, wanted in zip(x.flatten(0, -2).split(tile), targets.flatten().split(tile), strict=True):
-        log_p = (rows @ weight.T).log_softmax(-1, dtype=torch.promote_types(x.dtype, torch.float32))
-        scores.append(torch.stack([-log_p.gather(1, wanted.clamp(min=0)[:, None])[:, 0], log_p.argmax(1) == wanted]))
+        logits = rows @ weight.T
+        is_likeliest = logits.argmax(1) == wanted
+        loss, _ = _tile_loss(logits, wanted.clamp(min=0)[:, None], with_gradient=False)
+        scores.append(torch.stack([loss[:, 0], is_likeliest]))
     return torch.cat(scores, 1).view(2, *targets.shape).masked_fill(targets < 0, 0)
 
 

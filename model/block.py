@@ -1,7 +1,6 @@
 """What layers and injectors have in common."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longcarry.kernels.backends import PORTABLE, Kernels
+from longcarry.kernels.compiling import compiled
 
 Statistics = dict[str, Tensor]  # for monitoring: one detached fp32 value a row
 
@@ -31,13 +31,6 @@ def parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.zeros(shape))
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # A run dies past the limit. Each kind of layer has a graph for each stage, gradient mode and micro-batch size.
-    torch._dynamo.config.recompile_limit = max(256, torch._dynamo.config.recompile_limit)
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
 class Block(nn.Module):
     """The unit of compilation, of activation checkpointing, and of ZeRO-3's gathering.
 
@@ -51,7 +44,7 @@ class Block(nn.Module):
         self.execution = execution
 
     def forward(self, *inputs: Any) -> Any:
-        compute = _compiled(type(self).compute) if self.execution.compiled else type(self).compute
+        compute = compiled(type(self).compute) if self.execution.compiled else type(self).compute
         if self.execution.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(compute, self, *inputs, use_reentrant=False, preserve_rng_state=False)
         return compute(self, *inputs)

@@ -11,7 +11,6 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
-torch._dynamo.config.recompile_limit = 256  # the tests meet far more shapes than a run does
 torch.set_num_threads(1)  # tests run side by side
 
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from longcarry.kernels.compiling import compiled
 from longcarry.kernels.softcap import cap
 from longcarry.kernels.window_attention import WindowAttention
 
@@ -15,7 +16,7 @@ BLOCK = 128
 OPTIONS = {(torch.bfloat16, 64): {"fwd_BLOCK_N": 64, "fwd_num_warps": 8}}
 
 # Uncompiled, flex_attention would build the dense scores.
-compiled_flex_attention = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+compiled_flex_attention = compiled(flex_attention)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
