@@ -114,6 +114,11 @@ class DataConfig(Section):
         return self.lanes * self.chunk * sum((end - begin) * self.chunks_at(end) for begin, end in pairwise(ends))
 
     @property
+    def held_out(self) -> dict[str, Source]:
+        """The built-in corpus has a held-out part of its own."""
+        return self.validation or {name: one for name, one in self.train.items() if one.path == BUILT_IN_CORPUS}
+
+    @property
     def tokens_per_step(self) -> int:
         """After the ramp."""
         return self.lanes * self.chunks_per_step * self.chunk

@@ -188,6 +188,10 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
 
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.data.held_out or self.eval.recall)
+
     @model_validator(mode="after")
     def _a_cut_to_cross(self) -> Self:
         if self.train.carry == "exact" and self.data.chunks_per_step < 2:

@@ -20,7 +20,6 @@ from longcarry.data.writer import tokenise, write_shards
 def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[Mixture, dict[str, Corpus]]:
     """What the run trains on, and its held-out sets by name."""
     data, made = config.data, run_dir / BUILT_IN_CORPUS
-    validation = data.validation or {name: one for name, one in data.train.items() if one.path == BUILT_IN_CORPUS}
 
     def opened(split: str, source: Source) -> Corpus:
         if source.path == BUILT_IN_CORPUS:
@@ -36,7 +35,7 @@ def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[M
 
     total = math.fsum(source.weight for source in data.train.values())  # exact, so the same in any order
     parts = [Part(name, opened("train", one), one.weight / total) for name, one in sorted(data.train.items())]
-    held_out = {name: opened("validation", source) for name, source in validation.items()}
+    held_out = {name: opened("validation", source) for name, source in data.held_out.items()}
     _check_tokenizer(config, *(part.corpus for part in parts), *held_out.values())
     _check_held_out(parts, held_out)
     return Mixture(tuple(parts)), held_out

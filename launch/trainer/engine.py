@@ -5,18 +5,20 @@ import io
 import math
 import sys
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import deepspeed
 import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
-from torch import Tensor
+from deepspeed.accelerator import get_accelerator
+from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
+from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
@@ -24,15 +26,17 @@ from longcarry.launch.trainer.optimizer import (
     MOMENTS,
     MOMENTUM,
     Optimizer,
-    group_of,
+    learns,
     orthogonalised,
     takes_muon,
 )
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
-from longcarry.model.block import Block, Execution
+from longcarry.model.block import Block, Execution, parameter
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
+
+ALIGNMENT = 16  # bytes: the widest load of a GPU kernel
 
 
 class Engine:
@@ -43,23 +47,37 @@ class Engine:
         self.dtype = DTYPES[config.train.precision]
         settings = deepspeed_config(config, rows)
         partitioned = config.train.zero == 3
+        self._has_one_stream = partitioned and not settings["zero_optimization"]["overlap_comm"]
         with deepspeed.zero.Init(config_dict_or_path=settings) if partitioned else nullcontext():
             self.model = Decoder(config.model, execution)
+            self.parameters = dict(self.model.named_parameters())
+            self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
+            spacers = self._add_spacers()
         if config.train.fp8:
             use_fp8(self.model, ranks.device)
         if partitioned:
             zero.set_z3_leaf_modules(self.model, [Block])
-        self.parameters = dict(self.model.named_parameters())
         for name, weight in self.parameters.items():
-            weight.requires_grad_(not frozen or group_of(name) != "backbone")
-        self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
+            weight.requires_grad_(learns(name, frozen))
 
-        self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, self._orthogonalise)
+        self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, spacers, self._orthogonalise)
         with redirect_stdout(sys.stdout if config.log.deepspeed else io.StringIO()):  # in bf16 it prints its memory
             self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
         self._optimizer.allocate()
         self.updates = dict.fromkeys(GROUPS, 0)  # the steps that were not skipped
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32: DeepSpeed keeps only their working copies
+
+    def _add_spacers(self) -> dict[str, nn.Parameter]:
+        """Unused parameters, by the name of the one that each follows in ZeRO's flat buffers.
+
+        They keep every weight aligned. Compiled code takes that for granted without a check, and all layers, and all
+        runs on a node, share that code. DeepSpeed's `parameter_alignment` covers neither ZeRO-1 in bf16 nor ZeRO-3.
+        """
+        unit = ALIGNMENT // self.dtype.itemsize
+        gaps = {name: -math.prod(shape) % unit for name, shape in self.shapes.items() if learns(name, self.frozen)}
+        spacers = {name: parameter(gap) for name, gap in gaps.items() if gap}
+        self.model.add_module("spacers", nn.ParameterList(spacers.values()))
+        return spacers
 
     def zero_state(self) -> State:
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
@@ -72,15 +90,27 @@ class Engine:
     def call(self, *inputs: Any, **options: bool) -> Output:
         """As `Decoder.forward`. Under ZeRO-3, all ranks must call it together."""
         self.ranks.watch.beat()
-        return self._deepspeed(*inputs, **options)
-
-    @torch.no_grad()
-    def advance(self, batch: MicroBatch, state: State) -> State:
-        return self.forward(batch, state, with_head=False).state
+        with self._without_waits():
+            return self._deepspeed(*inputs, **options)
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
-        self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the mean over ranks
+        with self._without_waits():
+            self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the ranks' mean
+
+    @contextmanager
+    def _without_waits(self) -> Iterator[None]:
+        """ZeRO-3 waits for its streams after each backward pass, and on one rank at each layer.
+
+        Unless it overlaps its collectives, those are all the one stream that computes, whose order is enough.
+        """
+        accelerator = get_accelerator()
+        if self._has_one_stream:
+            accelerator.resolves_data_dependency = lambda: True
+        try:
+            yield
+        finally:
+            vars(accelerator).pop("resolves_data_dependency", None)
 
     def gradient_of(self, leaf: Tensor) -> Tensor:
         """Of the loss that `backward` was given, by a tensor that is not a parameter."""
@@ -91,6 +121,8 @@ class Engine:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
         for group in self._optimizer.param_groups:
             group.update(lr=rates[group["group"]], updates=self.updates[group["group"]])
+        if self._has_one_stream:
+            get_accelerator().synchronize()  # under offload, the host is about to read what the passes sent it
         self._deepspeed.step()
         if not self._deepspeed.was_step_applied():
             return math.nan
@@ -113,15 +145,19 @@ class Engine:
         self, weight_of: Callable[[str, Sequence[int]], Tensor], updates: Mapping[str, int] | None = None
     ) -> None:
         """Set each weight from its name and shape, then rehearse. That copies the fp32 weights to the working ones,
-        and meets any lack of memory before the run has cost anything."""
+        and compiles every graph and meets any lack of memory before the run has cost anything."""
         for name, shape in self.shapes.items():
             self.put(name, "weight", weight_of(name, shape))
         self.rehearse()
-        self.updates = {group: updates[group] if updates and learns else 0 for group, learns in self.updates.items()}
+        if self.config.evaluates:
+            with torch.no_grad():
+                self.forward(self._filler(), self.zero_state(), by_token=True)
+        self.updates = {group: updates[group] if updates and count else 0 for group, count in self.updates.items()}
 
     def rehearse(self) -> None:
-        """A step on filler at a rate of 0. It changes no weight."""
-        self.backward(self.filler_loss())
+        """A step on filler at a rate of 0, with each kind of pass that the run's steps have. It changes no weight."""
+        chunks = [self._filler() for _ in range(min(2, self.config.data.chunks_per_step))]
+        carry.PROCEDURES[self.config.train.carry](self, chunks, self.zero_state(), carry.summed_loss)
         if self.step(dict.fromkeys(GROUPS, 0.0)) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
 
@@ -136,9 +172,10 @@ class Engine:
         self.backward(self.filler_loss() * math.nan)
 
     def filler_loss(self) -> Tensor:
-        loss = self.forward(pack([], self.rows, self.config.data.chunk), self.zero_state()).loss
-        assert loss is not None
-        return loss
+        return carry.summed_loss(self.forward(self._filler(), self.zero_state()))
+
+    def _filler(self) -> MicroBatch:
+        return pack([], self.rows, self.config.data.chunk)
 
     def moments_of(self, name: str) -> tuple[str, ...]:
         if not self.parameters[name].requires_grad:
@@ -160,10 +197,10 @@ class Engine:
     def put(self, name: str, slot: str, value: Tensor) -> None:
         """Keep this rank's part of a whole tensor. Moments must come after `begin`, whose step decays them."""
         self.ranks.watch.beat()
-        parameter: Any = self.parameters[name]
-        if not parameter.requires_grad:
-            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                parameter.data.copy_(value)
+        weight: Any = self.parameters[name]
+        if not weight.requires_grad:
+            with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+                weight.data.copy_(value)
             if self._keeper(name) == self.ranks.rank:
                 self._frozen[name] = value.clone()  # not a map of a checkpoint that may soon be deleted
             return
@@ -171,10 +208,10 @@ class Engine:
         if self.config.train.zero == 3:
             # The full setters fail on a parameter that does not divide by the ranks.
             set_weight, set_moment = zero.safe_set_local_fp32_param, zero.safe_set_local_optimizer_state
-            size = parameter.ds_tensor.numel()
+            size = weight.ds_tensor.numel()
             part = value.flatten()[self.ranks.rank * size :][:size]
             value = F.pad(part, (0, size - len(part)))
         if slot == "weight":
-            set_weight(parameter, value)
+            set_weight(weight, value)
         else:
-            set_moment(parameter, value, slot)
+            set_moment(weight, value, slot)

@@ -17,7 +17,7 @@ MOST_FILLER = 0.03  # more would cost more than a larger pass gains
 
 
 def fit(engine: Engine) -> Layout:
-    """Sets `engine.rows`. It must come before `Engine.begin`, and all ranks must call it together.
+    """Changes `engine.rows` as it goes. All ranks must call it together.
 
     A step's memory grows at most in proportion to its rows, so each measured size bounds all larger ones. No trial
     then runs out of memory, which would leave the other ranks waiting inside a collective.

@@ -22,6 +22,10 @@ def group_of(name: str) -> str:
     return "backbone" if part_of(name) == "backbone" else "memory"
 
 
+def learns(name: str, backbone_is_frozen: bool) -> bool:
+    return not (backbone_is_frozen and group_of(name) == "backbone")
+
+
 def takes_muon(config: OptimizerConfig, name: str, shape: Sequence[int]) -> bool:
     return config.name == "muon" and len(shape) == 2 and not name.endswith(NOT_HIDDEN)
 
@@ -44,17 +48,24 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self, config: OptimizerConfig, parameters: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]],
-        orthogonalise: Callable[[list[str]], None],
+        spacers: Mapping[str, Tensor], orthogonalise: Callable[[list[str]], None],
     ) -> None:  # fmt: skip
-        """`orthogonalise` replaces the DIRECTION of the named matrices, whose parts lie on many ranks."""
+        """Each of `spacers` is laid behind the parameter that it is named for.
+
+        `orthogonalise` replaces the DIRECTION of the named matrices, whose parts lie on many ranks.
+        """
         self.config, self._orthogonalise = config, orthogonalise
         members: dict[tuple[bool, bool, str], list[str]] = {}
         for name, shape in shapes.items():
             if parameters[name].requires_grad:
                 # Norms, biases, lambda and the MoDA strengths are exactly the vectors.
                 members.setdefault((takes_muon(config, name, shape), len(shape) > 1, group_of(name)), []).append(name)
+
+        def laid_out(names: list[str]) -> list[Tensor]:
+            return [table[name] for name in names for table in (parameters, spacers) if name in table]
+
         groups = [
-            {"params": [parameters[name] for name in names], "names": names, "group": group, "muon": muon}
+            {"params": laid_out(names), "names": names, "group": group, "muon": muon}
             | {"weight_decay": config.weight_decay if decays else 0.0}
             for (muon, decays, group), names in sorted(members.items())
         ]

@@ -16,6 +16,7 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
     if config.train.zero == 3:
         partitioning |= {
+            "memory_efficient_linear": False,  # it replaces F.linear with a function that torch 2.11 cannot compile
             "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
             # With the defaults, a model of up to a billion parameters would be whole by the end of each forward pass.
             "stage3_max_reuse_distance": 0,

@@ -53,7 +53,7 @@ def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress
         measured.append(torch.stack(list(output.statistics.values()))[:, :lanes].detach())  # without filler rows
         return output.loss / targets
 
-    passes = {"detached": carry.detached, "exact": carry.exact, "none": carry.none}[engine.config.train.carry]
+    passes = carry.PROCEDURES[engine.config.train.carry]
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
         progress.states[group] = passes(engine, chunks, progress.states[group], partial(note, len(lanes)))
     loss = torch.stack(losses).double().sum() / targets

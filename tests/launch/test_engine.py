@@ -161,3 +161,62 @@ def waits_for_the_device(ranks, config):
 def test_the_host_waits_for_the_device_no_more_often_with_more_micro_batches(configured):
     (counts,) = on_ranks(1, waits_for_the_device, configured("train.precision=bf16"))
     assert counts[-1] == counts[-2]
+
+
+def misaligned_in_a_pass(ranks, config):
+    from longcarry.model.block import Block
+
+    engine, found = started(config, ranks), {}
+
+    def look(block, _):
+        found.update({weight: weight.data_ptr() % 16 for weight in block.parameters()})
+
+    for block in engine.model.modules():
+        if isinstance(block, Block):
+            block.register_forward_pre_hook(look)
+    step_on(engine, random_rows(2, 16), [engine.zero_state()] * 2)
+    return len(found), [name for name, weight in engine.parameters.items() if found.get(weight)]
+
+
+@each_stage
+@pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (2, "bf16"), (1, "fp32")])
+def test_every_weight_that_compiled_code_reads_begins_at_a_multiple_of_16_bytes(configured, ranks, precision):
+    for seen, misaligned in on_ranks(ranks, misaligned_in_a_pass, configured(f"train.precision={precision}")):
+        assert seen > 50 and misaligned == []
+
+
+def linear_is_torchs_own(ranks, config):
+    before = torch.nn.functional.linear
+    started(config, ranks)
+    return torch.nn.functional.linear is before
+
+
+@pytest.mark.parametrize("zero", [3])
+def test_zero_3_does_not_replace_linear_with_what_torch_2_11_cannot_compile(configured):
+    assert on_ranks(1, linear_is_torchs_own, configured()) == [True]
+
+
+def graphs_after_the_rehearsal(ranks, config):
+    from torch._dynamo.utils import counters
+
+    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.trainer.progress import Progress
+    from longcarry.launch.trainer.step import take_step
+
+    with torch.compiler.set_stance(force_backend="eager"):
+        engine = Engine(config, Execution(compiled=True), 1, ranks)
+        engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
+        rehearsed = counters["stats"]["unique_graphs"]
+        batch, progress = Batch([[random_rows(1, 16) for _ in range(3)]], {}), Progress([engine.zero_state()])
+        coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
+        with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
+            take_step(engine, deal(1, 1, 0, 1), batch, progress)
+    return rehearsed, counters["stats"]["unique_graphs"], lost.call_count
+
+
+@pytest.mark.parametrize("zero", [3])
+def test_an_exact_step_compiles_nothing_new_and_zero_3_keeps_fetching_ahead(configured):
+    config = configured("train.carry=exact", "data.chunks_per_step=3", "model.moda=null", "data.validation=null")
+    ((rehearsed, after_a_step, lost_traces),) = on_ranks(1, graphs_after_the_rehearsal, config)
+    assert rehearsed == after_a_step == 7  # three kinds of pass through a layer and an injector, and the loss
+    assert lost_traces == 0
