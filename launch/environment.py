@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import socket
 import subprocess
 import tempfile
 import warnings
@@ -25,6 +26,7 @@ def prepare_environment() -> tuple[int, int]:
         caches = _node_folder()
         env.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))
+    env.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it has been; Triton 3.9 warns at each start unless it is set
     # OpenMP's threads would spin for milliseconds after each operation, on the cores that the Numba kernels need.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     # Ranks that each take every core slow one another many times over.
@@ -33,9 +35,14 @@ def prepare_environment() -> tuple[int, int]:
     return int(env["RANK"]), int(env["WORLD_SIZE"])
 
 
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 def quieten_deepspeed() -> None:
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it talks on import
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # of DeepSpeed's own calls
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which is the rank's
 
 
 def _adopt_srun() -> None:

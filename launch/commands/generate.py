@@ -36,12 +36,15 @@ def run(options: argparse.Namespace) -> None:
     import torch
     from tokenizers.decoders import DecodeStream
 
+    from longcarry.launch.gpus import cuda_fault
     from longcarry.launch.saved import find_model, load_recorded, vocabulary_of
     from longcarry.launch.trainer.settings import DTYPES
     from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
     from longcarry.model.state import State
     from longcarry.model.weights import assemble
 
+    if options.device != "cpu" and (fault := cuda_fault()):
+        raise UserError(fault)
     if options.device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: torch finds no GPU")
     device, dtype = options.device or ("cuda" if torch.cuda.is_available() else "cpu"), DTYPES[options.precision]

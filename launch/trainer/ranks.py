@@ -16,6 +16,8 @@ from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.launch.console import say
+from longcarry.launch.environment import node_name
+from longcarry.launch.gpus import cuda_fault
 from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.watch import Watch
 
@@ -67,6 +69,10 @@ class Ranks(NamedTuple):
         dist.all_gather_object(values, value)
         return values
 
+    def by_place(self, value: T) -> dict[str, T]:
+        """As `gather`, under names that tell a user where each rank runs."""
+        return dict(self.gather((f"rank {self.rank} ({node_name()})", value)))
+
     def first_says(self, function: Callable[[], T]) -> T:
         """Only the first rank calls `function`. Every rank gets its result, or its `UserError`."""
         outcome: list[Any] = [None]
@@ -90,6 +96,9 @@ def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
     if chatter:
         for log in (deepspeed.logger, *deepspeed.logger.handlers):
             log.setLevel(logging.INFO)
+    patience = timedelta(seconds=2 * watch.hang_seconds + 60)  # so that the watch, which shows stacks, comes first
+    store, rank, size = _meet(patience)
+    _require_the_gpus_given(store, rank, size)
     accelerator = get_accelerator()
     if accelerator.device_name() == "cpu":
         # DeepSpeed would spend a minute compiling this for an inference all-reduce that training never calls.
@@ -100,14 +109,31 @@ def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())
         accelerator.set_device(int(os.environ["LOCAL_RANK"]))
     backend = accelerator.communication_backend_name()
-    patience = timedelta(seconds=2 * watch.hang_seconds + 60)  # so that the watch, which shows stacks, comes first
-    if os.environ["WORLD_SIZE"] == "1":
-        dist.init_process_group(backend, timeout=patience, store=dist.HashStore(), rank=0, world_size=1)  # no port
+    device = torch.device(accelerator.current_device_name())
+    bound = device if device.type == "cuda" and size > 1 else None  # as DeepSpeed itself would
+    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=bound)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=chatter, timeout=patience)
-    device, world = torch.device(accelerator.current_device_name()), dist.group.WORLD
-    assert world is not None
-    ranks = Ranks(world.rank(), world.size(), device, world.get_group_store(), watch)
+    ranks = Ranks(rank, size, device, store, watch)
     yield ranks
     # Not after an exception: the other ranks may be inside a collective, and the launcher will end them.
     ranks.wait()
     dist.destroy_process_group()
+
+
+def _meet(patience: timedelta) -> tuple[dist.Store, int, int]:
+    """The job's store, this rank, and the number of ranks."""
+    if os.environ["WORLD_SIZE"] == "1":
+        return dist.HashStore(), 0, 1  # it needs no port
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    store.set_timeout(patience)
+    return dist.PrefixStore("longcarry", store), rank, size
+
+
+def _require_the_gpus_given(store: dist.Store, rank: int, size: int) -> None:
+    """Through the store, since a rank without CUDA can join no collective, and the others would wait for it."""
+    keys = [f"cuda-fault/{other}" for other in range(size)]
+    own = cuda_fault()
+    store.set(keys[rank], own or "")
+    faults = sorted({fault.decode() for fault in store.multi_get(keys) if fault})
+    if faults:
+        raise UserError("\n".join(faults if rank == 0 else [own or faults[0]]))
