@@ -14,6 +14,8 @@ from longcarry.kernels.backends import PORTABLE, Kernels
 from longcarry.kernels.loss import TILE
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+SHORT_ROW = 200
+LONG_ROW = 2200  # the walk over tiles of up to 64 tokens loads 16 tiles ahead, and this goes twice round those slots
 
 
 class Case(NamedTuple):
@@ -23,9 +25,7 @@ class Case(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def cases(
-    model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int = 200, seed: int = 0
-) -> Iterator[Case]:
+def cases(model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int, seed: int = 0) -> Iterator[Case]:
     """A call for each kernel binary that this model uses, on one unbroken row and one row of short documents."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -99,18 +99,32 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error.item() if error.isfinite() else float("inf")
 
 
-def faults(kernels: Kernels, model: ModelConfig, dtype: torch.dtype, device: torch.device) -> dict[str, str]:
-    """What is wrong, by operation. Empty if every output and gradient agrees with the portable back end in fp32."""
-    found = {}
-    for case in cases(model, dtype, device):
-        if getattr(kernels, case.operation) is getattr(PORTABLE, case.operation):
-            continue
-        try:
-            actual = results(kernels, case)
-        except Exception as error:  # whatever a compiler raises, the portable back end can still run
-            found[case.operation] = f"failed with {type(error).__name__}: {error}"
-            continue
-        worst = max(map(relative_error, actual, results(PORTABLE, case, torch.float32)))
-        if worst > TOLERANCE[dtype]:
-            found[case.operation] = f"is off by {worst:.1e}, where {TOLERANCE[dtype]:.0e} is allowed"
+def deviation(actual: Tensor, expected: Tensor) -> float:
+    """`relative_error`, or the root mean square where all should be 0, as a softmax over one term's gradient should.
+
+    A GPU's approximate arithmetic may leave a trace there, which is no fault.
+    """
+    return relative_error(actual, expected) if expected.any() else relative_error(actual.double() + 1, expected + 1)
+
+
+def verdicts(
+    kernels: Kernels, model: ModelConfig, dtype: torch.dtype, device: torch.device, chunk: int
+) -> dict[str, str | None]:
+    """For each operation that is not the portable one, what is wrong with it.
+
+    None if every output and gradient agrees with the portable back end in fp32.
+    """
+    found: dict[str, str | None] = {}
+    for case in cases(model, dtype, device, length=min(max(chunk, SHORT_ROW), LONG_ROW)):
+        if getattr(kernels, case.operation) is not getattr(PORTABLE, case.operation):
+            found[case.operation] = found.get(case.operation) or _fault(kernels, case, TOLERANCE[dtype])
     return found
+
+
+def _fault(kernels: Kernels, case: Case, tolerance: float) -> str | None:
+    try:
+        actual = results(kernels, case)
+    except Exception as error:  # whatever a compiler raises, the portable back end can still run
+        return f"failed with {type(error).__name__}: {error}"
+    worst = max(map(deviation, actual, results(PORTABLE, case, torch.float32)))
+    return f"is off by {worst:.1e}, where {tolerance:.0e} is allowed" if worst > tolerance else None

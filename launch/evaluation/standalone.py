@@ -43,7 +43,7 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     dtype = DTYPES[options.precision or ("bf16" if on_gpu else "fp32")]
     held_whole = config.window <= LONGEST_HELD_WHOLE  # a window that grows has the portable attention
     name = fastest(config, ranks.device) if on_gpu or held_whole else "portable"
-    kernels = checked_kernels(name, config, dtype, ranks)
+    kernels = checked_kernels(name, config, dtype, options.chunk, ranks)
     model = assemble(config, saved.weight_of, Execution(kernels)).to(ranks.device, dtype)
 
     def forward(micro: MicroBatch, state: State, **how: bool) -> Output:

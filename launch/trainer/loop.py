@@ -24,6 +24,7 @@ from longcarry.launch.trainer.kernel_choice import choose_execution
 from longcarry.launch.trainer.metrics import Metrics
 from longcarry.launch.trainer.monitor import Monitor
 from longcarry.launch.trainer.progress import Progress, restore, snapshot
+from longcarry.launch.trainer.proof import prove
 from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts
 from longcarry.launch.trainer.saver import Saver
@@ -82,8 +83,11 @@ def train(config: Config, ranks: Ranks) -> int:
 
 def _engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
     layout = deal(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
-    engine = Engine(config, execution, layout.rows, ranks, frozen)
-    return engine, fit(engine) if config.train.micro_batch == "auto" else layout
+    if config.train.micro_batch == "auto":
+        with closing(Engine(config, execution, layout.rows, ranks, frozen)) as trial:
+            layout = fit(trial)
+    prove(config, execution, layout.rows, ranks, frozen)  # before the engine, so that it has the device's memory
+    return Engine(config, execution, layout.rows, ranks, frozen), layout
 
 
 @dataclass

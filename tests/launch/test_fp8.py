@@ -50,8 +50,3 @@ def test_other_tokens_change_no_logit():
     fp8.use_fp8(model, DEVICE)
     assert torch.equal(logits(tokens), logits(others))
     assert 1e-3 < relative_error(logits(tokens), plain) < 0.2
-
-
-def test_a_device_that_computes_fp8_wrongly_is_refused(monkeypatch):
-    monkeypatch.setattr(fp8, "use_fp8", lambda mlp, _: mlp.down_proj.weight.data.mul_(2))
-    assert "off by 1.00" in fp8.fp8_fault(shape(), DEVICE, compiled=False)

@@ -4,10 +4,10 @@ import gzip
 import json
 import math
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from longcarry.configs.load import load_config
@@ -48,8 +48,6 @@ def test_fresh_random_tokens_never_beat_their_entropy(config_file, tmp_path):
 
 
 def _train_counting_launches(arguments):
-    from unittest import mock
-
     from triton.runtime.interpreter import InterpretedFunction
 
     from longcarry.launch.cli import main
@@ -88,9 +86,10 @@ def test_on_a_cpu_a_long_window_takes_the_numba_kernel_and_steps_as_the_portable
     assert column(metrics(tmp_path), *curves) == pytest.approx(column(portable, *curves), 1e-5)
 
 
-def _verify_kernels_that_are_wrong_on_rank_1(ranks, config):
+def _choose_among_kernels_that_are_wrong_on_rank_1(ranks, config):
+    from longcarry.configs.errors import UserError
     from longcarry.kernels.backends import PORTABLE
-    from longcarry.launch.trainer.kernel_choice import verified
+    from longcarry.launch.trainer import kernel_choice
 
     def depth(*arguments):
         return PORTABLE.depth_attention(*arguments) * (1 + ranks.rank)
@@ -99,12 +98,24 @@ def _verify_kernels_that_are_wrong_on_rank_1(ranks, config):
         return PORTABLE.gated_scan(*arguments)
 
     suspects = PORTABLE._replace(depth_attention=depth, gated_scan=scan)
-    kernels = verified(suspects, "Triton", config.model, torch.float32, ranks)
-    return kernels == PORTABLE._replace(gated_scan=scan)
+    with (
+        mock.patch.object(kernel_choice, "triton_kernels", return_value=suspects),
+        mock.patch.object(kernel_choice, "fastest", return_value="triton"),
+    ):
+        try:
+            return kernel_choice.choose_execution(config, ranks).kernels == PORTABLE._replace(gated_scan=scan)
+        except UserError as error:
+            return str(error)
 
 
 def test_a_kernel_that_is_wrong_on_one_rank_is_used_on_none(config_file):
-    assert on_ranks(2, _verify_kernels_that_are_wrong_on_rank_1, load_config(str(config_file))) == [True, True]
+    assert on_ranks(2, _choose_among_kernels_that_are_wrong_on_rank_1, load_config(str(config_file))) == [True, True]
+
+
+def test_a_wrong_kernel_stops_a_run_that_asked_for_it_by_name(config_file):
+    config = load_config(str(config_file), ["train.kernels=triton"])
+    for message in on_ranks(2, _choose_among_kernels_that_are_wrong_on_rank_1, config):
+        assert "depth_attention: on rank 1" in message and "train.kernels=null" in message
 
 
 def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, config_file):

@@ -1,0 +1,175 @@
+"""Before a stage's first step, compare the code that will train with eager portable fp32, on each rank's own device.
+
+A compiler's mistakes depend on the device, the shapes and what is fused with what. So the proof is a shallow copy of
+the model, with one block for each compiled graph, that goes through the run's own kinds of passes at its own sizes.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config, ModelConfig
+from longcarry.data.batches import MicroBatch
+from longcarry.data.lanes import MASKED
+from longcarry.kernels.backends import PORTABLE
+from longcarry.kernels.checks import deviation
+from longcarry.launch.trainer import carry
+from longcarry.launch.trainer.fp8 import use_fp8
+from longcarry.launch.trainer.optimizer import learns
+from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.trainer.settings import DTYPES
+from longcarry.model.block import Execution
+from longcarry.model.decoder import Output
+from longcarry.model.state import State
+from longcarry.model.weights import assemble, initial_weight
+
+TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.25}
+FEW_VALUES = 16
+EMBEDDING = "embed_tokens.weight"
+WRITES_THE_STREAM = (EMBEDDING, "o_proj.weight", "down_proj.weight")
+INPUT_IDS = 256  # nothing that is compiled sees the embedding, so the proof's is small
+CHUNKS = 2
+
+
+def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> None:
+    """Logs the verdict, or raises it. All ranks must call it together."""
+    train = config.train
+    if execution.kernels == PORTABLE and not execution.compiled and not train.fp8:
+        return  # the run is the reference
+    began = time.perf_counter()
+    tolerance = TOLERANCES["fp8" if train.fp8 else train.precision]
+    by_place = ranks.by_place(_errors(config, execution, rows, ranks, frozen))
+    if ranks.device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(ranks.device)  # the logged peak is training's
+
+    faults = []
+    for place, errors in by_place.items():
+        if wrong := [name for name, error in errors.items() if error > tolerance]:
+            worst = max(wrong, key=errors.__getitem__)
+            faults.append(f"on {place}, {len(wrong)} of {len(errors)} results; {worst} is off by {errors[worst]:.1e}")
+    if faults:
+        raise UserError(
+            f"the fast path differs from eager portable fp32 by more than {tolerance:g}, so the run would learn from "
+            f"wrong gradients. It is wrong on {len(faults)} of {ranks.size} ranks: {'; and '.join(faults[:4])}.\n"
+            "Leave out a node that is wrong alone. Otherwise try another release of torch, or turn off in turn "
+            "train.fp8=false, train.compile=false and train.kernels=portable"
+        )
+    errors = next(iter(by_place.values()))
+    largest = max(max(errors.values()) for errors in by_place.values())
+    ranks.say(
+        f"proof: passed on [{rows}, {config.data.chunk}] tokens in {time.perf_counter() - began:.0f} s; {len(errors)} "
+        f"outputs and gradients are within {largest:.1e} of eager portable fp32, where {tolerance:g} is allowed"
+    )
+
+
+def _errors(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> dict[str, float]:
+    chunks = _random_chunks(config, rows)
+    actual = Trial(config, execution, ranks, frozen, is_reference=False).results([chunks])
+    # A row at a time, and recomputing its activations, the reference needs little more memory than training does.
+    by_row = [[MicroBatch(*(array[row, None] for array in micro)) for micro in chunks] for row in range(rows)]
+    expected = Trial(config, Execution(activation_checkpointing=True), ranks, frozen, is_reference=True).results(by_row)
+    # Among few values, all may be near 0 by chance, which would make mere rounding look large beside them.
+    return {
+        name: deviation(actual[name], tensor) / (1 + FEW_VALUES / tensor.numel())
+        for name, tensor in expected.items()
+        if tensor.numel()
+    }
+
+
+def shallow(model: ModelConfig) -> ModelConfig:
+    """One layer and one injector. The depth path has three graphs: for no source, for one, and for many."""
+    layers = min(3, model.num_hidden_layers) if model.has_depth_path else 1
+    dsrn = model.dsrn and model.dsrn.model_copy(update={"stride": layers})
+    return model.model_copy(update={"num_hidden_layers": layers, "dsrn": dsrn, "tie_word_embeddings": False})
+
+
+def _random_chunks(config: Config, rows: int) -> list[MicroBatch]:
+    """Each row has short documents, then one that crosses the cut, then short ones, then one that ends the row."""
+    random = np.random.default_rng(0)
+    chunk = config.data.chunk
+    shape = (rows, CHUNKS * chunk)
+    tokens = random.integers(min(INPUT_IDS, config.model.vocab_size), size=shape)
+    targets = random.integers(config.model.vocab_size, size=shape)
+    targets[:, 15::16] = MASKED
+    t = np.arange(CHUNKS * chunk)
+    among_short_ones = (t < chunk // 4) | ((t >= 11 * chunk // 8) & (t < 13 * chunk // 8))
+    starts = among_short_ones & (random.random(shape) < 0.04)
+    starts[:, 0] = True
+    parts = (np.split(array, CHUNKS, 1) for array in (tokens, starts, targets))
+    return [MicroBatch(*map(np.ascontiguousarray, micro)) for micro in zip(*parts, strict=True)]
+
+
+class Trial:
+    """The shallow model, in `Engine`'s place for the procedures of `carry`."""
+
+    def __init__(self, config: Config, execution: Execution, ranks: Ranks, frozen: bool, is_reference: bool) -> None:
+        self.config = config
+        self.ranks = ranks
+        self.dtype = torch.float32 if is_reference else DTYPES[config.train.precision]
+        self._generator = torch.Generator(ranks.device).manual_seed(0)
+        self.model = assemble(shallow(config.model), self._random_weight, execution)
+        if config.train.fp8 and not is_reference:
+            use_fp8(self.model, ranks.device)
+        for name, weight in self.model.named_parameters():
+            weight.requires_grad_(learns(name, frozen) or name == EMBEDDING)  # which shows the first layer's input's
+
+    def _random_weight(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Under which every path matters, and which bf16 holds exactly. At the initial ones, DSRN is invisible."""
+        size = (INPUT_IDS, shape[1]) if name == EMBEDDING else tuple(shape)
+        weight = torch.randn(size, generator=self._generator, device=self.ranks.device)
+        if weight.ndim == 1:
+            weight = 0.2 * weight + initial_weight(self.config.model, 0, name, shape).to(weight.device)
+        elif name != EMBEDDING:
+            weight *= shape[1] ** -0.5
+        if name.endswith(WRITES_THE_STREAM):
+            weight *= 0.3  # clear of the surprise's clamp, where rounding alone would switch a gradient on or off
+        return weight.bfloat16().to(self.dtype)
+
+    def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output:
+        tokens, starts, targets = map(self.ranks.upload, batch)
+        return self.model(tokens, starts, state, targets, **options)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def gradient_of(self, leaf: Tensor) -> Tensor:
+        assert leaf.grad is not None
+        return leaf.grad
+
+    def results(self, groups: list[list[MicroBatch]]) -> dict[str, Tensor]:
+        """By name, the outputs of all groups of rows, and each weight's gradient."""
+        parts = defaultdict(list)
+        for chunks in groups:
+            for name, output in self._outputs(chunks).items():
+                parts[name].append(output)
+        results = {name: torch.cat(outputs) for name, outputs in parts.items()}
+        results["the loss"] = results["the loss"].sum()
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                results[f"the gradient of {name}"] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        return results
+
+    def _outputs(self, chunks: list[MicroBatch]) -> dict[str, Tensor]:
+        streams: list[Tensor] = []
+        losses: list[Tensor] = []
+
+        def note(output: Output) -> Tensor:
+            loss = carry.summed_loss(output)
+            losses.append(loss.detach())
+            return loss
+
+        state = State.zeros(self.model.config, len(chunks[0].tokens), self.dtype, self.ranks.device)
+        with self.model.norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0].detach())):
+            state = carry.PROCEDURES[self.config.train.carry](self, chunks, state, note)
+            if self.config.evaluates:
+                with torch.no_grad():
+                    self.forward(chunks[-1], state, by_token=True)
+        outputs = {f"the output of pass {number}": stream for number, stream in enumerate(streams, 1)}
+        outputs |= {f"the state {name}": tensor for name, tensor in state.tensors().items()}
+        return outputs | {"the loss": torch.stack(losses)}
