@@ -1,17 +1,22 @@
 """Guarantees 1 to 3, in logits and in gradients. The fourth is in tests/launch/test_layouts.py."""
 
 from functools import cache
+from random import Random
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from longcarry.kernels.carry import carry
 from longcarry.kernels.checks import relative_error
+from longcarry.kernels.linear_attention import fused as linear_attention
+from longcarry.kernels.scan import fused as scan
 from longcarry.model.audit import logits_in_chunks
 from tests.support import (
     ON_GPU,
     SHAPE,
+    TRITON_HALF,
     each_attention_and_precision,
     each_backend,
     flat,
@@ -34,11 +39,14 @@ def model_on(backend, dtype):
 
 
 def check(backend, dtype, holds):
-    """The interpreter takes a second or more an example, so it gets few."""
+    """The interpreter takes a second or more an example, so it gets few.
+
+    Hypothesis begins with the simplest, two one-token documents. So every back end also gets a document that crosses
+    both the kernels' tiles and the cuts.
+    """
     examples = (3 if dtype == torch.float32 else 1) if backend == "triton" and not ON_GPU else 20
-    settings(max_examples=5 if backend == "numba" else examples)(
-        given(documents, st.randoms(use_true_random=True))(holds)
-    )()
+    test = example([9, 90], Random(0))(given(documents, st.randoms(use_true_random=True))(holds))
+    settings(max_examples=5 if backend == "numba" else examples)(test)()
 
 
 def assert_same(model, logits, other):
@@ -87,6 +95,16 @@ def test_cut_invariant(backend, dtype):
         assert_same(model, logits_in_chunks(model, tokens, starts, sizes), logits_in_chunks(model, tokens, starts))
 
     check(backend, dtype, holds)
+
+
+@pytest.mark.parametrize("module", [scan, linear_attention], ids=["scan", "linear attention"])
+def test_half_precision_triton_gets_examples_that_show_a_lost_carry(module, monkeypatch):
+    def forgetful(kept, added, first, *rest, **options):
+        carry(kept, added, torch.zeros_like(first), *rest, **options)
+
+    monkeypatch.setattr(module, "carry", forgetful)
+    with pytest.raises(AssertionError):
+        test_cut_invariant("triton", TRITON_HALF)
 
 
 @each_backend
