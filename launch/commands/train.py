@@ -5,14 +5,14 @@ import sys
 
 from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
-from longcarry.launch.arguments import add_config
+from longcarry.launch.arguments import add_config, add_local_rank
 from longcarry.launch.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.watch import Watch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # deepspeed passes it, and sets LOCAL_RANK too
+    add_local_rank(parser)
 
 
 def run(options: argparse.Namespace) -> None:

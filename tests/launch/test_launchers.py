@@ -13,7 +13,7 @@ import pytest
 
 from longcarry.launch.environment import prepare_environment
 from tests.launch.ranks import column, free_port, launch, metrics, train
-from tests.support import ROOT
+from tests.support import ON_GPU, ROOT
 
 BIN = Path(sys.executable).parent
 TRAIN = ROOT / "launch/train.py"
@@ -46,6 +46,16 @@ def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, la
     output = run(BIN / launcher[0], *options, config_file, "run_dir=a run", "train.steps=2", cwd=tmp_path)
     assert f"ranks: {ranks} on cpu" in output
     assert column(metrics(tmp_path / "a run"), "loss") == pytest.approx(losses, rel=1e-5)
+
+
+@pytest.mark.skipif(ON_GPU, reason="this machine has one")
+def test_doctor_runs_under_deepspeed_on_a_machine_without_gpus(tmp_path):
+    launcher = [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={free_port()}"]
+    environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
+    command = [*launcher, ROOT / "launch/doctor.py", "tiny"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "2 on 1 node" in result.stdout and "all-reduce within the node" in result.stdout
 
 
 def test_mistakes_are_refused_before_torch_is_imported(config_file):

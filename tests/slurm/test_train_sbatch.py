@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.launch.ranks import board_points, column, metrics, steps_logged, train, wait_until
-from tests.slurm.cluster import started
-from tests.support import ROOT
+from tests.slurm.cluster import NODES, started
+from tests.support import ON_GPU, ROOT
 
 SCRIPT = ROOT / "slurm/train.sbatch"
 CURVES = ("loss", "grad_norm", "val_loss")
@@ -59,6 +59,20 @@ def test_a_bare_srun_finds_its_ranks(cluster, config_file, folder):
     output = cluster.run("srun", "-N2", "longcarry", "train", config_file, "run_dir=run", "train.steps=1", cwd=folder)
     assert "ranks: 2 on cpu" in output
     assert len(metrics(folder / "run")) == 1
+
+
+def test_doctor_under_srun_measures_each_node_and_the_link_between_them(cluster, folder):
+    lines = cluster.run("srun", "-N2", "longcarry", "doctor", "tiny", cwd=folder).splitlines()
+    for subject in ("matrix rate", "with a neighbour"):
+        assert [node for line in lines for node in NODES if subject in line and node in line] == list(NODES)
+
+
+@pytest.mark.skipif(ON_GPU, reason="CUDA starts here")
+def test_a_job_whose_gpus_do_not_start_fails_and_names_the_node(cluster, config_file, folder):
+    unset = ["env", "--unset=DS_ACCELERATOR", "sbatch", "--parsable"]
+    job = cluster.run(*unset, "--nodelist=beta", "--gpus-per-node=1", SCRIPT, config_file, "run_dir=run", cwd=folder)
+    assert cluster.outcome(job) == "FAILED"
+    assert "CUDA does not start on beta" in log(folder, job) and not (folder / "run").exists()
 
 
 def test_a_wrong_key_fails_the_job_with_its_name(cluster, folder):

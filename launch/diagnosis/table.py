@@ -1,0 +1,83 @@
+"""All ranks' findings as one table, which names the nodes that differ from the rest."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median_high
+from typing import NamedTuple
+
+SLOW = 0.8  # of the median
+PASSED = "ok"
+
+
+class Findings(NamedTuple):
+    """One rank's."""
+
+    rank: int
+    node: str
+    facts: dict[str, str]  # which should be the same everywhere
+    checks: dict[str, str | None]  # what is wrong, if anything
+    speeds: dict[str, float]
+
+
+class Row(NamedTuple):
+    subject: str
+    nodes: str
+    result: str
+    odd_nodes: tuple[str, ...] = ()
+    is_fault: bool = False  # a slow node is odd, but a run on it is still right
+
+
+def rows_of(findings: list[Findings]) -> list[Row]:
+    nodes = {one.node: None for one in findings}
+    rows = [Row("ranks", "all", f"{len(findings)} on {len(nodes)} node{'s' if len(nodes) > 1 else ''}")]
+    for subject in {name: None for one in findings for name in one.facts}:
+        values = [one.facts.get(subject, "none") for one in findings]
+        usual, _ = Counter(values).most_common(1)[0]
+        rows += _by_value(subject, findings, values, usual)
+    for subject in {name: None for one in findings for name in one.checks}:
+        values = [one.checks.get(subject) or PASSED for one in findings]
+        rows += _by_value(subject, findings, values, PASSED)
+    for subject in {name: None for one in findings for name in one.speeds}:
+        rows += _by_node(subject, [one for one in findings if subject in one.speeds])
+    return rows
+
+
+def _by_value(subject: str, findings: list[Findings], values: list[str], usual: str) -> Iterator[Row]:
+    holders: dict[str, list[Findings]] = {}
+    for one, value in zip(findings, values, strict=True):
+        holders.setdefault(value, []).append(one)
+    if usual in holders:
+        del holders[usual]
+        yield Row(subject, "the rest" if holders else "all", usual)
+    for value, odd in holders.items():
+        nodes = tuple({one.node: None for one in odd})
+        where = "all" if len(odd) == len(findings) else ", ".join(nodes)
+        whole_nodes = sum(one.node in nodes for one in findings) == len(odd)
+        which = "" if whole_nodes else f"rank {', '.join(str(one.rank) for one in odd)}: "
+        yield Row(subject, where, which + value.partition("\n")[0], nodes, is_fault=True)
+
+
+def _by_node(subject: str, findings: list[Findings]) -> Iterator[Row]:
+    """Each rank's figure, a node to a row."""
+    usual = median_high(one.speeds[subject] for one in findings)
+    for node in {one.node: None for one in findings}:
+        speeds = {one.rank: one.speeds[subject] for one in findings if one.node == node}
+        result = " ".join(map(_figure, speeds.values()))
+        if slow := [str(rank) for rank, speed in speeds.items() if speed < SLOW * usual]:
+            result += f" (slow: rank {', '.join(slow)}; the median is {_figure(usual)})"
+        yield Row(subject, node, result, (node,) if slow else ())
+
+
+def _figure(speed: float) -> str:
+    return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
+
+
+def show(rows: list[Row]) -> str:
+    subject_width = max(len(row.subject) for row in rows)
+    nodes_width = min(24, max(len(row.nodes) for row in rows))
+    lines = []
+    for row in rows:
+        mark = "FAULT" if row.is_fault else "slow" if row.odd_nodes else ""
+        lines.append(f"{mark:<7}{row.subject:<{subject_width}}  {row.nodes:<{nodes_width}}  {row.result}")
+    odd_nodes = {node: None for row in rows for node in row.odd_nodes}
+    return "\n".join([*lines, f"odd nodes: {', '.join(odd_nodes) or 'none'}"])
