@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from longcarry.configs.schema import Config
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
-from longcarry.kernels.loss import TILE
+from longcarry.launch.activations import activations
 from longcarry.launch.trainer.optimizer import takes_muon
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
 from longcarry.model.state import State
@@ -58,18 +58,12 @@ def carried_state(config: Config, layout: Layout) -> int:
     return copies * layout.rows * _lane_size(config)
 
 
-def activations(config: Config, ranks: int) -> float:
-    """Roughly, in bytes: what one pass saves for its backward pass, and the loss's tile."""
-    model, width = config.model, DTYPES[config.train.precision].itemsize
-    layers, hidden = model.num_hidden_layers, model.hidden_size
-    layer = (11 if model.moda else 7) * hidden + 3 * model.intermediate_size
-    injectors = [6 * hidden + 3 * model.dsrn.state_dim] * (layers // model.dsrn.stride) if model.dsrn else []
-    depth = 2 * model.moda.depth_kv_heads * model.head_dim if model.moda and model.has_depth_path else 0
-    blocks = [*(layer + index * depth for index in range(layers)), *injectors]
-    saved = len(blocks) * hidden + max(blocks) if config.train.activation_checkpointing else sum(blocks)
-    tokens = _layout(config, ranks).rows * config.data.chunk
-    loss = model.vocab_size * (min(tokens, TILE["cuda"]) * (4 + 2 * width) + hidden * (4 + width))
-    return tokens * width * (saved + (layers * hidden if depth else 0)) + loss
+def working_memory(config: Config, shapes: Shapes, ranks: int) -> float:
+    """Bytes that a step takes beyond `memory`: in a pass, or while ZeRO-1 sums the gradients, whichever is more."""
+    rows = _layout(config, ranks).rows
+    in_a_pass = activations(config, rows) + rows * _lane_size(config)  # with the state that it leaves
+    sums_a_copy = config.train.zero == 1 and not config.train.offload_optimizer
+    return max(in_a_pass, 4 * _count(shapes) if sums_a_copy else 0)
 
 
 def traffic(config: Config, shapes: Shapes, ranks: int) -> float:

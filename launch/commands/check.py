@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
                 opened.read(span)
     check_source(config.model, mixture.tokenizer)
     shapes = shapes_of(config.model)
-    memory = plan.memory(config, shapes, ranks) | {"activations, roughly": plan.activations(config, ranks)}
+    memory = plan.memory(config, shapes, ranks) | {"activations": plan.working_memory(config, shapes, ranks)}
     print(plan.summary(config, layout, ranks, "GPUs", mixture))
     if config.train.micro_batch == "auto":
         print("train.micro_batch=auto is measured when the run starts; these figures are for one lane a pass")

@@ -1,0 +1,82 @@
+"""The GPU memory that a step takes beyond what it keeps, worked out from the config.
+
+The counts follow what torch saves for the backward pass. `make cuda-check` holds them to the CUDA allocator's peak.
+"""
+
+from longcarry.configs.schema import Config
+from longcarry.kernels.loss import TILE
+from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
+
+LIBRARY_WORKSPACES = 48 * 2**20  # cuBLAS's
+LINEAR_ATTENTION_TILES = {2: 48, 4: 16}  # by the width of a value; in bf16 it has 64 tokens on Hopper, and 32 before
+
+
+def activations(config: Config, rows: int) -> float:
+    """Bytes at the peak of a pass, which comes in the loss or early in the backward pass."""
+    model = config.model
+    width = DTYPES[config.train.precision].itemsize
+    by_value = rows * config.data.chunk * width  # the bytes of one value for each token
+    blocks = [_layer(config, index) for index in range(model.num_hidden_layers)]
+    blocks += [_injector(config) for index in range(model.num_hidden_layers) if model.has_injector(index)]
+
+    saved = 3 * model.hidden_size  # the last norm's and the head's
+    if model.has_depth_path:
+        saved += (model.num_hidden_layers - 1) * model.hidden_size
+    in_backward = 2.0 * (model.intermediate_size + model.hidden_size)  # the gradients inside one MLP
+    if config.train.activation_checkpointing:
+        saved += len(blocks) * model.hidden_size
+        in_backward += max(blocks)
+    else:
+        saved += sum(blocks)
+    passing = max(_loss(config, rows), by_value * in_backward)
+    return by_value * saved + passing + _gathered_weights(config, rows) + LIBRARY_WORKSPACES
+
+
+def _is_compiled(config: Config) -> bool:
+    return config.train.compile is not False
+
+
+def _layer(config: Config, index: int) -> int:
+    """The values that a layer saves for each token. One in fp32 counts as two in bf16."""
+    model = config.model
+    hidden = model.hidden_size
+    width = DTYPES[config.train.precision].itemsize
+    in_fp32 = 4 // width
+    keys_and_values = 2 * model.num_key_value_heads * model.head_dim
+    # Compiled code works MoDA's blends out again, where eager code keeps their fp32 operands.
+    path = 2 * hidden if _is_compiled(config) else (2 * in_fp32 + 0.5) * hidden
+
+    values = 6.5 * hidden + keys_and_values * (1 + model.window / config.data.chunk)
+    values += (3 if _is_compiled(config) else 4) * model.intermediate_size
+    if config.train.fp8 and _is_compiled(config):
+        values -= model.intermediate_size + hidden  # the products' inputs are kept in fp8
+    if model.sinks:
+        values += in_fp32 * (model.sinks * keys_and_values + hidden) + hidden
+    if model.has_linear_path:
+        sums = model.num_key_value_heads * (model.head_dim + 1) * model.head_dim
+        values += path + keys_and_values + in_fp32 * sums / LINEAR_ATTENTION_TILES[width]
+    if model.moda and model.has_depth_path and index:
+        values += path + index * 2 * model.moda.depth_kv_heads * model.head_dim
+    return round(values)
+
+
+def _injector(config: Config) -> int:
+    assert config.model.dsrn
+    return (6 if _is_compiled(config) else 8) * config.model.hidden_size + 3 * config.model.dsrn.state_dim
+
+
+def _loss(config: Config, rows: int) -> int:
+    """Bytes: the head's fp32 gradient, and a tile's logits and their gradient beside the last tile's."""
+    model = config.model
+    width = DTYPES[config.train.precision].itemsize
+    by_logit = 3 * width if _is_compiled(config) else {2: 10, 4: 8}[width]  # eager code takes the softmax in fp32
+    return model.vocab_size * (4 * model.hidden_size + min(rows * config.data.chunk, TILE["cuda"]) * by_logit)
+
+
+def _gathered_weights(config: Config, rows: int) -> int:
+    """Bytes under ZeRO-3: the head, and what is fetched ahead."""
+    if config.train.zero < 3:
+        return 0
+    limits = deepspeed_config(config, rows)["zero_optimization"]
+    live = max(config.model.vocab_size * config.model.hidden_size, limits["stage3_max_live_parameters"])
+    return (live + limits["stage3_prefetch_bucket_size"]) * DTYPES[config.train.precision].itemsize
