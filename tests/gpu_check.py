@@ -5,8 +5,8 @@ All parts run side by side against one deadline. A failure stops nothing, and th
 
 import argparse
 import json
-import math
 import os
+import re
 import sys
 import tempfile
 import time
@@ -23,6 +23,16 @@ SHORT_RUN = [
     *("data.train=python-stdlib", "model.eos_token_id=null", "data.lanes=2", "train.micro_batch=1", "eval.tokens=1"),
     *(f"train.steps={STEPS}", "optimizer.warmup_steps=2"),
 ]
+# With no momentum and no clipping, the first moment in the checkpoint is the step's gradient.
+ONE_MORE_STEP = [f"train.steps={STEPS + 1}", "optimizer.betas=[0, 0.95]", "optimizer.momentum=0", "optimizer.clip=null"]
+RECOMPUTE = "train.activation_checkpointing=true"
+REFERENCE = "eager portable fp32"
+BRANCHES = {
+    REFERENCE: ["train.kernels=portable", "train.compile=false", "train.precision=fp32", RECOMPUTE],
+    "ZeRO-1, compiled": ["train.compile=true"],
+    "ZeRO-3, compiled": ["train.compile=true", "train.zero=3", RECOMPUTE],
+}
+GRADIENT_TOLERANCE = 0.1  # for bf16's rounding through all layers
 
 
 def pytest_collection_finish(session):
@@ -64,45 +74,78 @@ def run_tests(scratch, deadline, workers):
 
 
 def train(name, recipe, overrides, scratch, deadline):
+    """The lines of its metrics, and what went wrong, if anything."""
     run_dir = scratch / name
     command = [sys.executable, "-m", "longcarry.launch.train", recipe, f"run_dir={run_dir}", *SHORT_RUN, *overrides]
     status, output = run(command, scratch / f"{name}.log", deadline)
     print(f"--- {name}", *output.splitlines()[-40:], sep="\n")
     metrics = run_dir / "metrics.jsonl"
     lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
-    losses = [line["loss"] or math.nan for line in lines]
-    if status or "NOT using" in output:
-        return losses, (
-            name,
-            False,
-            f"exit status {status} after {len(lines)} steps" if status else "a kernel is wrong",
-        )
-    detail = f"loss {losses[0]:.3f} to {losses[-1]:.3f}, {lines[-1]['peak_memory_gib']:.1f} GiB"
-    return losses, (name, losses[-1] < losses[0] and all(line["grad_norm"] for line in lines), detail)
+    if status:
+        return lines, f"exit status {status} after {len(lines)} steps"
+    if not all(line["grad_norm"] for line in lines):
+        return lines, "a gradient was zero or not finite"
+    return lines, "a kernel is wrong" if "NOT using" in output else None
+
+
+def gradient_errors(checkpoint, reference):
+    """The relative error of each kind of weight's first moment, over all the layers that have one."""
+    import numpy as np
+    from safetensors.numpy import load_file
+
+    differences, sizes = Counter(), Counter()
+    for file in (reference / "optimizer").iterdir():
+        kind = re.sub(r"\.\d+\.", ".*.", file.stem)
+        expected = load_file(file)["exp_avg"]
+        actual = load_file(checkpoint / "optimizer" / file.name)["exp_avg"]
+        differences[kind] += np.square(actual - expected).sum(dtype=np.float64)
+        sizes[kind] += np.square(expected).sum(dtype=np.float64)
+    return {kind: float(np.sqrt(differences[kind] / size)) for kind, size in sizes.items() if size}
+
+
+def run_training(recipe, scratch, deadline):
+    """A trunk of a few steps, after which DSRN has gradients too. Then the next step, in each way side by side."""
+    lines, fault = train("trunk", recipe, ["train.compile=true"], scratch, deadline)
+    if fault:
+        return [("training", False, fault)]
+    first, last = lines[0], lines[-1]
+    detail = f"loss {first['loss']:.3f} to {last['loss']:.3f}, {last['peak_memory_gib']:.1f} GiB"
+    rows = [("training", last["loss"] < first["loss"], detail)]
+
+    def branch(name):
+        keys = [f"checkpoint.branch_from={scratch / 'trunk'}", *ONE_MORE_STEP, *BRANCHES[name]]
+        return train(name, recipe, keys, scratch, deadline)
+
+    with ThreadPoolExecutor() as pool:
+        branches = dict(zip(BRANCHES, pool.map(branch, BRANCHES), strict=True))
+    expected, reference_fault = branches.pop(REFERENCE)
+    rows.append((REFERENCE, not reference_fault, reference_fault or f"loss {expected[0]['loss']:.3f}"))
+    for name, (lines, fault) in branches.items():
+        if fault or reference_fault:
+            rows.append((name, False, fault or "there is no reference"))
+            continue
+        errors = gradient_errors(*(scratch / one / f"checkpoints/step-{STEPS + 1:08d}" for one in (name, REFERENCE)))
+        worst = max(errors, key=errors.get)
+        gap = abs(lines[0]["loss"] / expected[0]["loss"] - 1)
+        detail = f"loss within {gap:.1e}, gradients within {errors[worst]:.1e} ({worst})"
+        rows.append((name, gap < 0.02 and errors[worst] < GRADIENT_TOLERANCE, detail))
+    return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="qwen2-0.5b-dsrn-moda")
-    parser.add_argument("--seconds", type=int, default=450, help="the deadline (%(default)s)")
+    parser.add_argument("--seconds", type=int, default=540, help="the deadline (%(default)s)")
     options, began = parser.parse_args(), time.monotonic()
     deadline = began + options.seconds
     gpu = gpu_name()
-    runs = {
-        "ZeRO-1, compiled": ["train.compile=true"],
-        "ZeRO-3, eager": ["train.zero=3", "train.compile=false", "train.activation_checkpointing=true"],
-    }
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         scratch = Path(folder)
         use_checkout_and_wheels(scratch / "site")
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")  # or each process starts one worker a core
         tests = pool.submit(run_tests, scratch, deadline, min(12, max(1, len(os.sched_getaffinity(0)) - 3)))
-        jobs = [pool.submit(train, name, options.recipe, run, scratch, deadline) for name, run in runs.items()]
-        curves, rows = zip(*(job.result() for job in jobs), strict=True)
-        gaps = [abs(a / b - 1) for a, b in zip(*curves, strict=False)]
-        agree = len(gaps) == STEPS and all(gap < 0.02 for gap in gaps)
-        agreement = ("the two runs agree", agree, f"losses within {max(gaps, default=math.nan):.1e}")
-        table = [("GPU", bool(gpu), gpu or "none: all ran on the CPU"), *tests.result(), *rows, agreement]
+        training = run_training(options.recipe, scratch, deadline)
+        table = [("GPU", bool(gpu), gpu or "none: all ran on the CPU"), *tests.result(), *training]
     print(f"\n{options.recipe}, {time.monotonic() - began:.0f} s")
     for name, good, detail in table:
         print(f"{name:<28}{'ok' if good else 'FAILED':<8}{detail}")
