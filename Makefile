@@ -1,21 +1,32 @@
 PYTHON ?= python3
 # Installed first, so that a site can choose its build: make setup TORCH="torch==2.13.0"
 TORCH ?= torch
+# The oldest release that longcarry supports. For the newest: make cuda-check CUDA_TORCH=torch
+CUDA_TORCH ?= torch==2.11.0
+CUDA_ENV := .venv/cuda-$(subst ==,-,$(CUDA_TORCH))
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := configs data kernels launch model
 PEERS := fla-core==0.6.2 liger-kernel==0.8.7
 TORCHAO := torchao==0.18.0
 
-.PHONY: setup demo test lint bench wheels gpu-check
+.PHONY: setup demo test lint bench wheels cuda-check gpu-check
 export PATH := $(BIN):$(PATH)
 
 setup: .venv/installed
 
+# $(call install,FOLDER,TORCH)
+define install
+test -x "$(1)/bin/pip" || $(PYTHON) -m venv "$(1)"
+"$(1)/bin/pip" install --quiet "$(2)" "$$(grep '^torch[<>=]' requirements.txt)"
+DS_BUILD_OPS=0 "$(1)/bin/pip" install --quiet --editable '.[dev]'
+touch "$(1)/installed"
+endef
+
 .venv/installed: requirements.txt pyproject.toml
-	test -x "$(BIN)/pip" || $(PYTHON) -m venv .venv
-	"$(BIN)/pip" install --quiet $(TORCH)
-	DS_BUILD_OPS=0 "$(BIN)/pip" install --quiet --editable '.[dev]'
-	touch $@
+	$(call install,.venv,$(TORCH))
+
+$(CUDA_ENV)/installed: requirements.txt pyproject.toml | setup
+	$(call install,$(CUDA_ENV),$(CUDA_TORCH))
 
 # Off the path: transformers would import it, with its warnings, for every command.
 .venv/fp8: | setup
@@ -34,6 +45,10 @@ lint: setup
 
 test: lint .venv/fp8
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+# The CUDA path, on a machine without a GPU. ARGS go to pytest: make cuda-check ARGS="-k 7b"
+cuda-check: $(CUDA_ENV)/installed .venv/fp8
+	"$(CUDA_ENV)/bin/pytest" --quiet --numprocesses auto --maxprocesses 4 --maxschedchunk 1 tests/cuda $(ARGS)
 
 # A host with wheels and no .venv is taken to be offline, as for gpu-check. make bench ARGS=--help lists the parts.
 ifeq ($(wildcard .whl .venv/installed),.whl)

@@ -1,0 +1,96 @@
+"""What the null GPU lacks, supplied from outside the product: values, and every rank but the first."""
+
+import json
+import os
+import zlib
+from functools import wraps
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from deepspeed.runtime import bf16_optimizer
+from deepspeed.runtime.zero import stage3, stage_1_and_2
+
+from longcarry.kernels import checks
+from longcarry.launch.trainer import loop, saver
+from longcarry.launch.trainer.checkpoint_format import folder_name, optimizer_file, weight_file
+from longcarry.model import weights
+from tests.cuda.sources import write_hollow, write_zeros
+
+HEADER_ROOM = 2**17  # past this, a file of the null GPU's tensors is all zeros
+
+
+def around(owner, name):
+    """Replace `owner.name` by the decorated function, which gets the original as its first argument."""
+
+    def install(replacement):
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *given, **options: replacement(original, *given, **options)))
+
+    return install
+
+
+def for_values():
+    """Whatever judges a value does its work, and then is told that all is well. No time goes into host-side values."""
+    for module in (bf16_optimizer, stage_1_and_2, stage3):
+        around(module, "is_invalid_grad_norm")(lambda judge, norm: judge(norm) and False)
+    around(checks, "relative_error")(lambda measure, *pair: min(measure(*pair), 0.0))
+
+    def gather(values, value):
+        values[:] = [value] * len(values)
+
+    dist.all_gather_object = gather  # Python's objects would travel through the device's memory
+    dist.broadcast_object_list = lambda values: None
+    torch.nn.init.kaiming_uniform_ = lambda tensor, **_: tensor
+    weights.initial_weight = lambda model, seed, name, shape: torch.empty(tuple(shape))
+
+    @around(saver, "write_durably")
+    def write_sparsely(write, path, data):
+        if len(data) > 2**20 and not np.frombuffer(data, np.uint8)[HEADER_ROOM:].max():
+            write_hollow(path, data[:HEADER_ROOM], len(data))
+        else:
+            write(path, data)
+
+
+def for_other_ranks():
+    """They agree with the first on everything, and write their share of each checkpoint."""
+    size = int(os.environ["WORLD_SIZE"])
+    if size == 1:
+        return
+    store = dist.HashStore()
+    for rank in range(1, size):
+        store.set(f"longcarry/cuda-fault/{rank}", "")
+    dist.rendezvous = lambda *_, **__: iter([(store, 0, size)])
+
+    @around(loop.Run, "_save")
+    def save_with_the_others(save, run):
+        save(run)
+        files = _write_missing_files(run)
+        for rank in range(1, size):
+            run.engine.ranks.store.set(f"{run.saver._job}/{run.progress.step}/{rank}", json.dumps(files))
+            files = {}
+
+
+def _write_missing_files(run):
+    """Once the first rank has written its own. Files of one shape are links to one file. Returns their checksums."""
+    engine = run.engine
+    engine.ranks.store.wait([f"{run.saver._job}/{run.progress.step}/0"])
+    folder = run.saver.folder / f".partial-{folder_name(run.progress.step)}"
+    originals = {}
+    checksums = {}
+    for name, shape in engine.shapes.items():
+        for file, slots in ((weight_file(name), ("weight",)), (optimizer_file(name), engine.moments_of(name))):
+            if not slots or (folder / file).exists():
+                continue
+            if (slots, shape) not in originals:
+                originals[slots, shape] = file
+                checksums[file] = _write_zeros(folder / file, slots, shape)
+            else:
+                (folder / file).hardlink_to(folder / originals[slots, shape])
+                checksums[file] = checksums[originals[slots, shape]]
+    return checksums
+
+
+def _write_zeros(path, slots, shape):
+    beginning = write_zeros(path, dict.fromkeys(slots, shape))
+    return zlib.crc32(bytes(path.stat().st_size - len(beginning)), zlib.crc32(beginning))
