@@ -99,12 +99,18 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return error.item() if error.isfinite() else float("inf")
 
 
-def deviation(actual: Tensor, expected: Tensor) -> float:
-    """`relative_error`, or the root mean square where all should be 0, as a softmax over one term's gradient should.
+def deviation(actual: Tensor, expected: Tensor, typical: float = 1.0) -> float:
+    """`relative_error`, or the error beside a `typical` value where all should be 0.
 
-    A GPU's approximate arithmetic may leave a trace there, which is no fault.
+    That is so for the gradient of a softmax over one term, where rounding may leave a trace that is no fault.
     """
-    return relative_error(actual, expected) if expected.any() else relative_error(actual.double() + 1, expected + 1)
+    if root_mean_square(expected) > 1e-5 * typical:
+        return relative_error(actual, expected)
+    return relative_error(actual.double() + typical, expected.double() + typical)
+
+
+def root_mean_square(x: Tensor) -> float:
+    return torch.linalg.vector_norm(x).item() / x.numel() ** 0.5
 
 
 def verdicts(

@@ -78,5 +78,6 @@ def _gathered_weights(config: Config, rows: int) -> int:
     if config.train.zero < 3:
         return 0
     limits = deepspeed_config(config, rows)["zero_optimization"]
-    live = max(config.model.vocab_size * config.model.hidden_size, limits["stage3_max_live_parameters"])
-    return (live + limits["stage3_prefetch_bucket_size"]) * DTYPES[config.train.precision].itemsize
+    head = config.model.vocab_size * config.model.hidden_size
+    ahead = limits["stage3_max_live_parameters"] + limits["stage3_prefetch_bucket_size"]
+    return (head + ahead) * DTYPES[config.train.precision].itemsize

@@ -65,11 +65,14 @@ def _was_given_gpus() -> bool:
     env = os.environ
     if env.get("DS_ACCELERATOR") == "cuda":
         return True
-    if "SLURM_JOB_ID" in env:
-        return env.get("SLURM_GPUS_ON_NODE", "0") != "0" or "SLURM_STEP_GPUS" in env or "SLURM_JOB_GPUS" in env
+    if env.get("SLURM_GPUS_ON_NODE", "0") != "0" or "SLURM_STEP_GPUS" in env or "SLURM_JOB_GPUS" in env:
+        return True
     if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    return any(DEVICE_FILES.glob("nvidia[0-9]*")) or bool(_listed_drivers())
+    if _listed_drivers():
+        return True
+    # SLURM leaves the files in view of a job that may not open them.
+    return "SLURM_JOB_ID" not in env and any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _advice(driver: str | None) -> str:

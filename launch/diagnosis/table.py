@@ -1,8 +1,7 @@
 """All ranks' findings as one table, which names the nodes that differ from the rest."""
 
-from collections import Counter
 from collections.abc import Iterator
-from statistics import median_high
+from statistics import median_high, multimode
 from typing import NamedTuple
 
 SLOW = 0.8  # of the median
@@ -32,8 +31,8 @@ def rows_of(findings: list[Findings]) -> list[Row]:
     rows = [Row("ranks", "all", f"{len(findings)} on {len(nodes)} node{'s' if len(nodes) > 1 else ''}")]
     for subject in {name: None for one in findings for name in one.facts}:
         values = [one.facts.get(subject, "none") for one in findings]
-        usual, _ = Counter(values).most_common(1)[0]
-        rows += _by_value(subject, findings, values, usual)
+        commonest = multimode(values)
+        rows += _by_value(subject, findings, values, commonest[0] if len(commonest) == 1 else None)
     for subject in {name: None for one in findings for name in one.checks}:
         values = [one.checks.get(subject) or PASSED for one in findings]
         rows += _by_value(subject, findings, values, PASSED)
@@ -42,11 +41,12 @@ def rows_of(findings: list[Findings]) -> list[Row]:
     return rows
 
 
-def _by_value(subject: str, findings: list[Findings], values: list[str], usual: str) -> Iterator[Row]:
+def _by_value(subject: str, findings: list[Findings], values: list[str], usual: str | None) -> Iterator[Row]:
+    """A row for each value. With no `usual` one, as when two nodes disagree, all are odd."""
     holders: dict[str, list[Findings]] = {}
     for one, value in zip(findings, values, strict=True):
         holders.setdefault(value, []).append(one)
-    if usual in holders:
+    if usual is not None and usual in holders:
         del holders[usual]
         yield Row(subject, "the rest" if holders else "all", usual)
     for value, odd in holders.items():

@@ -132,7 +132,11 @@ class Run:
         if not (self.engine.ranks.is_first and step in self.engine.config.train.profile):
             return nullcontext()
         path = self.folder / f"profile-{folder_name(step)}.json.gz"
-        return profile(record_shapes=True, on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)))
+        return profile(
+            record_shapes=True,
+            acc_events=True,  # or torch 2.11 warns about a schedule that there is not
+            on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
+        )
 
     def _stop_request(self) -> int:
         ranks = self.engine.ranks

@@ -7,6 +7,7 @@ the model, with one block for each compiled graph, that goes through the run's o
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.batches import MicroBatch
 from longcarry.data.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
-from longcarry.kernels.checks import deviation
+from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import learns
@@ -28,12 +29,14 @@ from longcarry.model.decoder import Output
 from longcarry.model.state import State
 from longcarry.model.weights import assemble, initial_weight
 
+Named = dict[str, Tensor]
+
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.25}
 FEW_VALUES = 16
 EMBEDDING = "embed_tokens.weight"
 WRITES_THE_STREAM = (EMBEDDING, "o_proj.weight", "down_proj.weight")
 INPUT_IDS = 256  # nothing that is compiled sees the embedding, so the proof's is small
-CHUNKS = 2
+AFTER_A_CUT = 4  # tokens; over a whole chunk, the loss of a short-lived state would drown
 
 
 def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> None:
@@ -70,16 +73,18 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
 
 def _errors(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> dict[str, float]:
     chunks = _random_chunks(config, rows)
-    actual = Trial(config, execution, ranks, frozen, is_reference=False).results([chunks])
+    outputs, gradients = Trial(config, execution, ranks, frozen, is_reference=False).results([chunks])
     # A row at a time, and recomputing its activations, the reference needs little more memory than training does.
     by_row = [[MicroBatch(*(array[row, None] for array in micro)) for micro in chunks] for row in range(rows)]
-    expected = Trial(config, Execution(activation_checkpointing=True), ranks, frozen, is_reference=True).results(by_row)
+    plain = Execution(activation_checkpointing=True)
+    right_outputs, right_gradients = Trial(config, plain, ranks, frozen, is_reference=True).results(by_row)
+
+    errors = {name: relative_error(outputs[name], right) for name, right in right_outputs.items() if right.numel()}
+    typical = median(map(root_mean_square, right_gradients.values()))
+    errors |= {name: deviation(gradients[name], right, typical) for name, right in right_gradients.items()}
     # Among few values, all may be near 0 by chance, which would make mere rounding look large beside them.
-    return {
-        name: deviation(actual[name], tensor) / (1 + FEW_VALUES / tensor.numel())
-        for name, tensor in expected.items()
-        if tensor.numel()
-    }
+    results = right_outputs | right_gradients
+    return {name: error / (1 + FEW_VALUES / results[name].numel()) for name, error in errors.items()}
 
 
 def shallow(model: ModelConfig) -> ModelConfig:
@@ -90,18 +95,19 @@ def shallow(model: ModelConfig) -> ModelConfig:
 
 
 def _random_chunks(config: Config, rows: int) -> list[MicroBatch]:
-    """Each row has short documents, then one that crosses the cut, then short ones, then one that ends the row."""
+    """Each row has short documents, one that crosses the first cut, more short ones, and one that ends the row."""
     random = np.random.default_rng(0)
     chunk = config.data.chunk
-    shape = (rows, CHUNKS * chunk)
+    count = 3 if config.train.carry == "exact" else 2  # only a middle chunk both gets and hands on a state's gradient
+    shape = (rows, count * chunk)
     tokens = random.integers(min(INPUT_IDS, config.model.vocab_size), size=shape)
     targets = random.integers(config.model.vocab_size, size=shape)
     targets[:, 15::16] = MASKED
-    t = np.arange(CHUNKS * chunk)
+    t = np.arange(count * chunk)
     among_short_ones = (t < chunk // 4) | ((t >= 11 * chunk // 8) & (t < 13 * chunk // 8))
     starts = among_short_ones & (random.random(shape) < 0.04)
     starts[:, 0] = True
-    parts = (np.split(array, CHUNKS, 1) for array in (tokens, starts, targets))
+    parts = (np.split(array, count, 1) for array in (tokens, starts, targets))
     return [MicroBatch(*map(np.ascontiguousarray, micro)) for micro in zip(*parts, strict=True)]
 
 
@@ -112,6 +118,7 @@ class Trial:
         self.config = config
         self.ranks = ranks
         self.dtype = torch.float32 if is_reference else DTYPES[config.train.precision]
+        self._state_gradients: list[Tensor] = []
         self._generator = torch.Generator(ranks.device).manual_seed(0)
         self.model = assemble(shallow(config.model), self._random_weight, execution)
         if config.train.fp8 and not is_reference:
@@ -140,22 +147,26 @@ class Trial:
 
     def gradient_of(self, leaf: Tensor) -> Tensor:
         assert leaf.grad is not None
+        self._state_gradients.append(leaf.grad)
         return leaf.grad
 
-    def results(self, groups: list[list[MicroBatch]]) -> dict[str, Tensor]:
-        """By name, the outputs of all groups of rows, and each weight's gradient."""
+    def results(self, groups: list[list[MicroBatch]]) -> tuple[Named, Named]:
+        """What belongs to the rows, for all groups of them, and each weight's gradient."""
         parts = defaultdict(list)
         for chunks in groups:
             for name, output in self._outputs(chunks).items():
                 parts[name].append(output)
-        results = {name: torch.cat(outputs) for name, outputs in parts.items()}
-        results["the loss"] = results["the loss"].sum()
-        for name, weight in self.model.named_parameters():
-            if weight.requires_grad:
-                results[f"the gradient of {name}"] = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        return results
+        outputs = {name: torch.cat(tensors) for name, tensors in parts.items()}
+        outputs["the loss"] = outputs["the loss"].sum()
+        gradients = {
+            f"the gradient of {name}": torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in self.model.named_parameters()
+            if weight.requires_grad
+        }
+        return outputs, gradients
 
-    def _outputs(self, chunks: list[MicroBatch]) -> dict[str, Tensor]:
+    def _outputs(self, chunks: list[MicroBatch]) -> Named:
+        self._state_gradients.clear()
         streams: list[Tensor] = []
         losses: list[Tensor] = []
 
@@ -170,6 +181,12 @@ class Trial:
             if self.config.evaluates:
                 with torch.no_grad():
                     self.forward(chunks[-1], state, by_token=True)
-        outputs = {f"the output of pass {number}": stream for number, stream in enumerate(streams, 1)}
-        outputs |= {f"the state {name}": tensor for name, tensor in state.tensors().items()}
-        return outputs | {"the loss": torch.stack(losses)}
+        outputs = {"the loss": torch.stack(losses)}
+        for number, stream in enumerate(streams, 1):
+            outputs[f"the output of pass {number}"] = stream
+            outputs[f"the first outputs of pass {number}"] = stream[:, :AFTER_A_CUT]
+        for name, tensor in state.tensors().items():
+            outputs[f"the state {name}"] = tensor
+        for number, gradient in enumerate(self._state_gradients, 1):
+            outputs[f"gradient {number} across a cut"] = gradient
+        return outputs

@@ -104,6 +104,7 @@ def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
         # DeepSpeed would spend a minute compiling this for an inference all-reduce that training never calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         keep_freed_memory()
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # none: a CUDA build's profiler calls the lack of a GPU an error
     else:
         # With --gpus-per-task=1, every task sees its own GPU as device 0.
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % accelerator.device_count())

@@ -63,6 +63,10 @@ def test_the_table_names_a_node_with_other_software_and_one_with_a_slow_rank():
     assert [(row.nodes, row.result) for row in rows if row.is_fault] == [("node0", "570")]
     assert "704 350 (slow: rank 5; the median is 703)" in show(rows)
     assert show(rows).endswith("odd nodes: node0, node2")
+    assert [(row.nodes, row.result) for row in rows_of(findings[:4]) if row.is_fault] == [
+        ("node0", "570"),
+        ("node1", "580"),
+    ]
 
 
 @pytest.mark.parametrize("count", range(1, 8))

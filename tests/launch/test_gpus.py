@@ -55,6 +55,13 @@ def test_a_half_upgraded_driver_is_seen_by_its_device_files(machine, tmp_path):
     assert "550.54.15" in gpus.cuda_fault()
 
 
+def test_a_slurm_job_that_is_kept_from_its_nodes_gpus_takes_the_cpu(machine, tmp_path, monkeypatch):
+    machine("No devices were found")
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    assert gpus.cuda_fault() is None
+
+
 @pytest.mark.parametrize(
     ("has_gpus", "environment", "stops"),
     [
@@ -67,7 +74,7 @@ def test_a_half_upgraded_driver_is_seen_by_its_device_files(machine, tmp_path):
         (True, {"CUDA_VISIBLE_DEVICES": "0,1"}, True),
         (True, {"CUDA_VISIBLE_DEVICES": ""}, False),
         (True, {"DS_ACCELERATOR": "cpu"}, False),
-        (True, {"SLURM_JOB_ID": "1"}, False),  # a job on a GPU node that asked for none
+        (True, {"SLURM_JOB_ID": "1"}, True),  # a site that hands out whole nodes
     ],
 )
 def test_only_a_job_that_was_given_gpus_stops(machine, has_gpus, environment, stops):

@@ -31,6 +31,15 @@ def scan_that_drops_the_states_gradient(inputs, bias, starts, state, *rest):
     return PORTABLE.gated_scan(inputs, bias, starts, with_gradient_times(0, state), *rest)
 
 
+def scan_wrong_in_a_middle_chunk(inputs, bias, starts, state, *rest):
+    states, last = PORTABLE.gated_scan(inputs, bias, starts, state, *rest)
+    return states, with_gradient_times(-3 if state.requires_grad else 1, last)
+
+
+def scan_that_loses_the_fast_state(inputs, bias, starts, state, surprise, weight):
+    return PORTABLE.gated_scan(inputs, bias, starts, 0 * state if surprise is None else state, surprise, weight)
+
+
 def scan_wrong_without_gradients(*arguments):
     states, last = PORTABLE.gated_scan(*arguments)
     return states if torch.is_grad_enabled() else states.flip(1), last
@@ -79,8 +88,9 @@ def test_right_kernels_pass_and_the_log_says_so(configured, options, frozen):
     ("operation", "kernel", "carry", "named"),
     [
         ("gated_scan", scan_wrong_only_at_the_runs_length, "detached", "the gradient of injectors.2"),
-        ("gated_scan", scan_that_drops_the_states_gradient, "exact", "the gradient of injectors.2"),
-        ("gated_scan", scan_wrong_without_gradients, "detached", "the output of pass 3"),
+        ("gated_scan", scan_that_drops_the_states_gradient, "exact", "across a cut"),
+        ("gated_scan", scan_wrong_in_a_middle_chunk, "exact", "the gradient of injectors.2"),
+        ("gated_scan", scan_wrong_without_gradients, "detached", "of pass 3"),
         ("depth_attention", depth_wrong_with_many_sources, "detached", "layers.2.self_attn.moda.W_d"),
         ("loss", loss_with_a_wrong_gradient, "detached", "the gradient of lm_head.weight"),
     ],
@@ -90,6 +100,17 @@ def test_a_fault_on_one_rank_stops_all_and_is_named(configured, operation, kerne
     first, second = on_ranks(2, verdict, config, [{"gated_scan": right_scan}, {operation: kernel}])
     assert first == second
     assert "wrong on 1 of 2 ranks: on rank 1 (" in first and named in first
+
+
+def test_the_loss_of_a_state_that_lives_for_a_few_tokens_shows_even_in_a_long_chunk(configured):
+    config = configured("data.chunk=8192", "model.moda=null", "train.precision=bf16")
+    (said,) = on_ranks(1, verdict, config, [{"gated_scan": scan_that_loses_the_fast_state}])
+    assert "the first outputs of pass" in said
+
+
+def test_a_gradient_that_is_only_rounding_is_no_fault(configured):
+    config = configured("model.window=1", "model.sinks=0", "model.moda=null", "train.precision=bf16")
+    assert on_ranks(1, verdict, config, [{"gated_scan": right_scan}])[0].startswith("proof: passed")
 
 
 def train_under_a_compiler_that_miscompiles(arguments):

@@ -150,7 +150,7 @@ def test_the_chosen_step_is_profiled(finished):
 def test_the_log_is_short_and_plain(finished):
     lines = finished[1].splitlines()
     assert "parameters: backbone 11,440, DSRN 3,402, MoDA 532; 15,374 in all" in lines
-    assert {line.split()[0] for line in lines if "profiler_st" not in line} <= {
+    assert {line.split()[0] for line in lines} <= {
         *("kernels:", "parameters:", "ranks:", "data:", "main:", "starting", "step", "finished;")
     }
     assert "tokens/s" in lines[-2] and "left" in lines[-2] and "held-out loss" in lines[-2]
