@@ -12,6 +12,7 @@ MOST_GRAPHS = 256
 
 # Inductor says so, in five lines a graph, of the softmax over the sinks, which has five terms.
 warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # a run in fp32 means fp32
 
 
 @cache
