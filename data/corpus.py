@@ -15,7 +15,7 @@ from longcarry.configs.errors import UserError
 from longcarry.data.manifest import CRC, END, OFFSET, TOKEN, Manifest, Shard
 from longcarry.data.remote import CONNECTIONS
 from longcarry.data.storage import BLOCK, File, cache_folder, digest, read_range, read_whole, write_whole
-from longcarry.data.tokenizer import BYTES, Tokenizer, from_files
+from longcarry.data.tokenizer import Tokenizer, from_record
 
 MAX_SPAN_TOKENS = 32_768
 MIN_SPANS_A_LANE = 8
@@ -130,8 +130,7 @@ class Corpus:
         return files
 
     def load_tokenizer(self) -> Tokenizer:
-        record, files = self.manifest.tokenizer, self.tokenizer_files()
-        return from_files(record.name, files, record.eos_id) if files else BYTES._replace(**record.model_dump())
+        return from_record(self.manifest.tokenizer, self.tokenizer_files())
 
     def read(self, span: int) -> list[np.ndarray]:
         """The span's documents, without their EOS."""

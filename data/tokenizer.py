@@ -15,6 +15,7 @@ import numpy as np
 import tokenizers
 
 from longcarry.configs.errors import UserError
+from longcarry.data.manifest import TokenizerRecord
 
 SEPARATOR = "<|endoftext|>"
 SPEC, SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -128,6 +129,10 @@ def from_files(name: str, files: dict[str, bytes], eos: str | int | None = None)
     identity = json.dumps([vocabulary, merges, spec.get("normalizer"), spec.get("pre_tokenizer")], sort_keys=True)
     fingerprint = hashlib.sha256(identity.encode()).hexdigest()
     return Tokenizer(name, fingerprint, max(vocabulary.values()) + 1, eos, codec.encode, codec.decode, files)
+
+
+def from_record(record: TokenizerRecord, files: dict[str, bytes]) -> Tokenizer:
+    return from_files(record.name, files, record.eos_id) if files else BYTES._replace(**record.model_dump())
 
 
 def _declared_eos(files: dict[str, bytes]) -> str | None:

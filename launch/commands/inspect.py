@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from longcarry.data.corpus import Corpus
     from longcarry.data.lanes import Cursor
     from longcarry.data.mixture import Mixture
-    from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream
+    from longcarry.launch.trainer.checkpoint_format import Checkpoint
+    from longcarry.launch.trainer.stream import Stream
 
 SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows")
 
@@ -136,7 +137,8 @@ def _saved_cursors(
     """From the run's last checkpoint before the step, or else the one that it branched from. Empty at a fresh start."""
     from safetensors import safe_open
 
-    from longcarry.launch.trainer.checkpoint_format import by_step, lane_file, read_checkpoint, stream_of, verify
+    from longcarry.launch.trainer.checkpoint_format import by_step, lane_file, read_checkpoint, verify
+    from longcarry.launch.trainer.stream import stream_of
 
     now, origin = stream_of(config, mixture), config.checkpoint.branch_from
     checkpoint = None

@@ -16,7 +16,7 @@ from longcarry.data.mixture import Mixture
 from longcarry.launch.plan import summary
 from longcarry.launch.saved import check_source
 from longcarry.launch.trainer import run_folder
-from longcarry.launch.trainer.checkpoint_format import Record, folder_name, stream_of
+from longcarry.launch.trainer.checkpoint_format import Record, folder_name
 from longcarry.launch.trainer.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.fitting import fit
@@ -29,6 +29,7 @@ from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.resume import checkpoint_to_resume, limit_restarts
 from longcarry.launch.trainer.saver import Saver
 from longcarry.launch.trainer.step import take_step
+from longcarry.launch.trainer.stream import stream_of
 from longcarry.launch.watch import PLANNED
 from longcarry.model.block import Execution
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from longcarry.data.lanes import Cursor
 from longcarry.data.layout import Layout
-from longcarry.launch.trainer.checkpoint_format import Checkpoint, Stream, lane_file, optimizer_file, weight_file
+from longcarry.launch.trainer.checkpoint_format import Checkpoint, lane_file, optimizer_file, weight_file
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.files import absolute
+from longcarry.launch.trainer.stream import Stream
 from longcarry.model.state import State
 from longcarry.model.weights import first_weights
 

@@ -14,11 +14,11 @@ from longcarry.launch.trainer.checkpoint_format import (
     Damaged,
     by_step,
     read_checkpoint,
-    stream_of,
     verify,
 )
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.trainer.stream import stream_of
 
 
 def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks: Ranks) -> Checkpoint | None:

@@ -15,8 +15,9 @@ from longcarry.data.batches import batches, pack
 from longcarry.data.lanes import Lane
 from longcarry.data.layout import deal
 from longcarry.launch.cli import main
-from longcarry.launch.trainer.checkpoint_format import RECORD, Record, Stream, folder_name, lane_file
+from longcarry.launch.trainer.checkpoint_format import RECORD, Record, folder_name, lane_file
 from longcarry.launch.trainer.corpora import open_corpora
+from longcarry.launch.trainer.stream import Stream
 from tests.data.support import flip, json_lines, npy, numbered, shard, text_tar, texts, write_tar
 
 
