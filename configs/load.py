@@ -5,7 +5,7 @@ a number is due, and `12:00:00` or `no` stays text where text is due.
 """
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
@@ -14,13 +14,17 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from longcarry.configs.data import ONLY_SOURCE, Source, is_one_source
+from longcarry.configs.data import ONLY_SOURCE, DataConfig, Source, is_one_source
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.configs.section import NonNegativeInt, Section
 
 RECIPES = Path(__file__).parent / "recipes"
+# In a run folder.
+RUN_CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+HISTORY = "history.jsonl"
 NULLS = ("~", "null", "Null", "NULL")
 MIXTURES = ("data.train", "data.validation")  # replaced whole, or else no source could be left out
 HINTS = {"data.train": "; make shards with `longcarry shard INPUT --out DIR --tokenizer NAME` and pass data.train=DIR"}
@@ -39,11 +43,28 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_config(source: str, overrides: Sequence[str] = ()) -> Config:
-    """`source` is a recipe's name or a YAML file; each override is `dotted.key=value`."""
+def load_config(
+    source: str, overrides: Sequence[str] = (), vocab_size_of: Callable[[DataConfig], int] | None = None
+) -> Config:
+    """`source` is a recipe's name or a YAML file; each override is `dotted.key=value`.
+
+    `vocab_size_of` gives `model.vocab_size` where the config does not.
+    """
     path = _locate(source, Path())
-    tree = {"run_dir": f"runs/{path.stem}"} | _read(path, seen=())
-    return _resolve(Config, tree, overrides, ModelConfig.model_fields["window"].default)
+    run_dir = str(path.parent) if is_run_config(path) else f"runs/{path.stem}"
+    tree = _overridden({"run_dir": run_dir} | _read(path, seen=()), overrides)
+    model = tree.get("model")
+    window = ModelConfig.model_fields["window"].default
+    if vocab_size_of and isinstance(model, dict) and not (model.get("vocab_size") or model.get("init_from")):
+        data = _resolve(Config, _merge(tree, {"model": {"vocab_size": 1}}), window).data
+        tree = _merge(tree, {"model": {"vocab_size": vocab_size_of(data)}})
+    return _resolve(Config, tree, window)
+
+
+def is_run_config(path: Path) -> bool:
+    """Whether it is the config that a run keeps in its folder."""
+    is_in_a_run = any(path.with_name(name).exists() for name in (HISTORY, METRICS))
+    return path.name == RUN_CONFIG and path.is_file() and is_in_a_run
 
 
 def load_conversion(source: str, overrides: Sequence[str] = ()) -> Conversion:
@@ -51,15 +72,19 @@ def load_conversion(source: str, overrides: Sequence[str] = ()) -> Conversion:
     for override in overrides:
         if override.partition("=")[0].partition(".")[0] not in Conversion.model_fields:
             raise UserError(f"convert takes seed and the model.* keys, such as model.dsrn.stride=4; got {override!r}")
-    conversion = _resolve(Conversion, {"model": {"init_from": source}}, overrides, sys.maxsize)
+    conversion = _resolve(Conversion, _overridden({"model": {"init_from": source}}, overrides), sys.maxsize)
     if conversion.model.init_from != source:
         raise UserError(f"the model to convert is {source}; leave out model.init_from")
     return conversion
 
 
-def _resolve(schema: type[Resolved], tree: Tree, overrides: Sequence[str], window: int) -> Resolved:
+def _overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
     for override in overrides:
         tree = _override(tree, override)
+    return tree
+
+
+def _resolve(schema: type[Resolved], tree: Tree, window: int) -> Resolved:
     model, source = tree.get("model"), None
     # A run's own config.yaml has every key, and so needs no source to resume.
     if isinstance(model, dict) and model.get("init_from") and ModelConfig.model_fields.keys() - model.keys():
@@ -78,15 +103,17 @@ def _resolve(schema: type[Resolved], tree: Tree, overrides: Sequence[str], windo
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    """Without `run_dir`, since a run is the folder that it lies in."""
+    return yaml.safe_dump(config.model_dump(mode="json", exclude={"run_dir"}), sort_keys=False, allow_unicode=True)
 
 
-def differences(key: str, then: Any, now: Any) -> Iterator[str]:
+def differences(key: str, then: Any, now: Any) -> Iterator[tuple[str, str]]:
+    """Each dotted key that differs, with a phrase that says how."""
     if isinstance(then, dict) and isinstance(now, dict):
         for name in then | now:
             yield from differences(f"{key}.{name}".lstrip("."), then.get(name), now.get(name))
     elif then != now:
-        yield f"{key} was {then} and is now {now}"
+        yield key, f"{key} was {then} and is now {now}"
 
 
 def _locate(source: str, folder: Path) -> Path:
@@ -103,6 +130,8 @@ def _read(path: Path, seen: tuple[Path, ...]) -> Tree:
     tree = _parse(path.read_bytes(), str(path))
     if not isinstance(tree, dict):
         raise UserError(f"{path} must hold keys and values, such as `base: tiny`")
+    if is_run_config(path):
+        tree.pop("run_dir", None)  # a run is the folder that it lies in, wherever it lay before
     if (base := tree.pop("base", None)) is None:
         return tree
     return _merge(_read(_locate(str(base), path.parent), (*seen, path.resolve())), tree)

@@ -1,19 +1,31 @@
 """Every key of a run's configuration. docs/configuration.md says what each one does."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
     ValidationError,
+    ValidationInfo,
     ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
 
-from longcarry.configs.data import DataConfig
+from longcarry.configs.data import DataConfig, is_url
 from longcarry.configs.section import Beta, Name, NonNegativeInt, PositiveInt, Section, Share
+
+
+def _on_a_file_system(path: str) -> str:
+    if is_url(path):
+        raise ValueError("a run lies in a folder that every node shares, not at a URL; copy it from or to there")
+    return path
+
+
+Folder = Annotated[Name, AfterValidator(_on_a_file_system)]
 
 
 class DSRNConfig(Section):
@@ -79,6 +91,15 @@ class ModelConfig(Section):
 
     def has_injector(self, layer: int) -> bool:
         return self.dsrn is not None and (layer + 1) % self.dsrn.stride == 0
+
+    @field_validator("moda")
+    @classmethod
+    def _depth_heads_that_fit(cls, moda: MoDAConfig | None, info: ValidationInfo) -> MoDAConfig | None:
+        """Unless they are given: the first of 2, 3 and 1 that divides the query heads."""
+        if moda is None or not moda.depth or "depth_kv_heads" in moda.model_fields_set:
+            return moda
+        heads = info.data.get("num_attention_heads", 1)
+        return moda.model_copy(update={"depth_kv_heads": next(count for count in (2, 3, 1) if heads % count == 0)})
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -166,7 +187,7 @@ class CheckpointConfig(Section):
     minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 3
     milestones: PositiveInt | None = None
-    branch_from: Name | None = None
+    branch_from: Folder | None = None
 
     def is_milestone(self, step: int) -> bool:
         return self.milestones is not None and step % self.milestones == 0
@@ -178,7 +199,7 @@ class LogConfig(Section):
 
 
 class Config(Section):
-    run_dir: Name
+    run_dir: Folder
     seed: NonNegativeInt = 0
     model: ModelConfig
     data: DataConfig
@@ -187,6 +208,10 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.run_dir).expanduser().absolute()
 
     @property
     def evaluates(self) -> bool:

@@ -15,6 +15,7 @@ import psutil
 from longcarry.launch.console import say
 
 PLANNED = signal.SIGUSR1  # a stop that is no failure, such as the one before a time limit
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, PLANNED)
 TICK = 0.25
 SECONDS_FOR_OTHER_STACKS = 5
 SECONDS_AFTER_A_SIBLINGS_DEATH = 20  # enough for the saver to finish what it can
@@ -32,7 +33,9 @@ class Watch:
         self._launchers = [process for process in ancestors if "deepspeed" in " ".join(process.cmdline()[:4])]
         self._signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
-        for number in (signal.SIGINT, signal.SIGTERM, PLANNED):
+        for number in STOPS:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                continue  # under nohup
             signal.signal(number, lambda *_: None)  # Python runs a handler only when the main thread is free
         threading.Thread(target=self._watch, name="watch", daemon=True).start()
 
@@ -53,7 +56,7 @@ class Watch:
             if select.select([self._signals], [], [], TICK)[0]:
                 number = os.read(self._signals, 1)[0]
                 interrupts += number == signal.SIGINT
-                if number in (signal.SIGINT, signal.SIGTERM, PLANNED):
+                if number in STOPS:
                     self._ask_to_stop(number, at_once=interrupts > 1)
             elif self.stop in (0, PLANNED) and not all(map(_is_alive, self._launchers)):
                 self._ask_to_stop(signal.SIGTERM, at_once=False)

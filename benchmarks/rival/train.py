@@ -21,7 +21,7 @@ from benchmarks.speed.workload import Workload
 from longcarry.data.batches import MicroBatch
 from longcarry.launch.trainer.hardware import peak_memory
 from longcarry.launch.trainer.ranks import join
-from longcarry.launch.trainer.schedule import learning_rate
+from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.launch.trainer.settings import deepspeed_config
 from longcarry.launch.watch import Watch
 from longcarry.model.weights import first_weights
@@ -137,7 +137,7 @@ class Trainer:
 
         def step(number: int) -> None:
             loss = self._passes(next(stream), setting.attention)
-            norm = self._update(learning_rate(config.optimizer, number, config.train.steps))
+            norm = self._update(schedules_of(config)["memory"].rate(number))
             values.append([loss.item(), norm])
 
         for number in range(1, config.train.steps + 1):

@@ -1,4 +1,4 @@
-"""Check a config and its data without a GPU, and show what the run will take."""
+"""Check a config and its data without a GPU, and show what `train` would do and take."""
 
 import argparse
 import json
@@ -6,35 +6,39 @@ import tempfile
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
-from longcarry.launch.arguments import add_config, positive
+from longcarry.launch.arguments import add_amend, add_config, positive, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
+    add_amend(parser)
     parser.add_argument("--gpus", metavar="N", type=positive, default=1, help="in the whole job (%(default)s)")
 
 
 def run(options: argparse.Namespace) -> None:
-    config, ranks = load_config(options.config, options.overrides), options.gpus
+    config = read_config(options.config, options.overrides)
+    ranks = options.gpus
     layout = deal(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 
     import torch
 
     from longcarry.launch import plan
-    from longcarry.launch.saved import check_source
     from longcarry.launch.trainer.corpora import open_corpora
+    from longcarry.launch.trainer.resume import Alone, find_checkpoint
+    from longcarry.launch.trainer.run_folder import require_usable
     from longcarry.launch.trainer.settings import deepspeed_config
+    from longcarry.launch.trainer.verdict import judge
     from longcarry.model.audit import TOLERANCE, audit
     from longcarry.model.weights import shapes_of
 
+    require_usable(config.run_folder)
     with tempfile.TemporaryDirectory() as scratch:
         mixture, held_out = open_corpora(config, Path(scratch))
         for opened in (*(part.corpus for part in mixture.parts), *held_out.values()):
             for span in {opened.spans * part // 16 for part in range(16)}:
                 opened.read(span)
-    check_source(config.model, mixture.tokenizer)
+    verdict = judge(config, mixture, find_checkpoint(config, Alone()), options.amend)
     shapes = shapes_of(config.model)
     memory = plan.memory(config, shapes, ranks) | {"activations": plan.working_memory(config, shapes, ranks)}
     print(plan.summary(config, layout, ranks, "GPUs", mixture))
@@ -54,6 +58,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"{guarantee}: {'holds' if error < TOLERANCE else 'BROKEN'} (error {error:.0e} on a reduced model)")
     if broken := [guarantee for guarantee, error in errors.items() if error >= TOLERANCE]:
         raise UserError(f"the model leaks: it is not {' or '.join(broken)}")
+    print("verdict:", "\n  ".join(verdict.lines))
 
 
 def _size(size: float) -> str:

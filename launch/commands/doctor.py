@@ -5,8 +5,7 @@ import sys
 from pathlib import Path
 
 from longcarry.configs.data import BUILT_IN_CORPUS
-from longcarry.configs.load import load_config
-from longcarry.launch.arguments import add_config, add_local_rank
+from longcarry.launch.arguments import add_config, add_local_rank, read_config
 from longcarry.launch.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.watch import Watch
 
@@ -23,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
         options.overrides.insert(0, options.config)
         options.config = RECIPE
     # No data is read, so a recipe needs none.
-    config = load_config(options.config, [f"data.train={BUILT_IN_CORPUS}", *options.overrides])
+    config = read_config(options.config, [f"data.train={BUILT_IN_CORPUS}", *options.overrides])
     rank, _ = prepare_environment()
     watch = Watch(rank, config.train.hang_minutes)
     quieten_deepspeed()

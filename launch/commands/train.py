@@ -3,20 +3,20 @@
 import argparse
 import sys
 
-from longcarry.configs.load import load_config
 from longcarry.data.layout import deal
-from longcarry.launch.arguments import add_config, add_local_rank
+from longcarry.launch.arguments import add_amend, add_config, add_local_rank, read_config
 from longcarry.launch.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.watch import Watch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
+    add_amend(parser)
     add_local_rank(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    config = load_config(options.config, options.overrides)
+    config = read_config(options.config, options.overrides)
     rank, ranks = prepare_environment()
     watch = Watch(rank, config.train.hang_minutes)
     deal(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
@@ -24,10 +24,10 @@ def run(options: argparse.Namespace) -> None:
     if not config.log.deepspeed:
         quieten_deepspeed()
 
-    from longcarry.launch.trainer.loop import train
+    from longcarry.launch.trainer.job import train
     from longcarry.launch.trainer.ranks import join
 
     with join(watch, config.log.deepspeed) as joined:
-        status = train(config, joined)
+        status = train(config, joined, options.amend)
     if status:
         sys.exit(status)

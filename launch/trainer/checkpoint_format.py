@@ -1,20 +1,28 @@
-"""The checkpoint format, version 1, which says nothing of ranks or ZeRO stages. docs/training.md describes it."""
+"""The checkpoint format, version 2, which says nothing of ranks or ZeRO stages. docs/training.md describes it."""
 
+import fcntl
 import json
 import re
+import weakref
 import zlib
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
 from longcarry.data.manifest import TokenizerRecord
+from longcarry.launch.trainer.files import lock
+from longcarry.launch.trainer.schedule import Schedules
 from longcarry.launch.trainer.stream import Stream
 
 RECORD = "checkpoint.json"
-VERSION = 1
+KEEP = "KEEP"  # a checkpoint with this file in it is never deleted
+VERSION = 2
 PARTS = ("weights", "optimizer", "lanes")
 
 
@@ -31,6 +39,8 @@ class Record(BaseModel):
     model: ModelConfig
     tokenizer: TokenizerRecord
     stream: Stream
+    schedules: Schedules = {}  # none in version 1
+    non_finite_steps: int = 0  # among the skipped steps that led up to it
     crc32: dict[str, int] = {}  # by file
 
     def to_bytes(self) -> bytes:
@@ -38,9 +48,15 @@ class Record(BaseModel):
         return json.dumps(fields | {"own_crc32": _checksum(fields)}, indent=1).encode()
 
 
-class Checkpoint(NamedTuple):
+@dataclass
+class Checkpoint:
+    """While one that `read_checkpoint` gave is in use, its run does not delete it."""
+
     path: Path
     record: Record
+
+    def belongs_to(self, run_dir: Path) -> bool:
+        return self.path.parent == run_dir / "checkpoints"
 
 
 class Damaged(UserError):
@@ -48,16 +64,39 @@ class Damaged(UserError):
         super().__init__(f"{file} is damaged or missing")
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whole or not."""
+    return (path / RECORD).exists() or (path / "weights").is_dir()
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        fields = json.loads((path / RECORD).read_bytes())
-        if fields.pop("own_crc32") != _checksum(fields):
-            raise Damaged(path / RECORD)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(path / RECORD) from None
-    if fields["version"] > VERSION:
-        raise UserError(f"{path} has format version {fields['version']}; upgrade longcarry to read it")
-    return Checkpoint(path, Record.model_validate(fields))
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context((path / RECORD).open("rb"))
+            lock(file, fcntl.LOCK_SH)
+            # By its name again, since the run may have deleted it before the lock was had.
+            fields = json.loads((path / RECORD).read_bytes())
+            if fields.pop("own_crc32") != _checksum(fields):
+                raise Damaged(path / RECORD)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged(path / RECORD) from None
+        if fields["version"] > VERSION:
+            raise UserError(f"{path} has format version {fields['version']}; upgrade longcarry to read it")
+        checkpoint = Checkpoint(path, Record.model_validate(fields))
+        weakref.finalize(checkpoint, stack.pop_all().close)
+    return checkpoint
+
+
+def choose_checkpoint(folder: Path, choose: Callable[[Collection[int]], int] = max) -> Checkpoint | None:
+    """By its step, in a folder that a live run may be pruning. None if there is no checkpoint."""
+    while paths := by_step(folder):
+        path = paths[choose(paths)]
+        try:
+            return read_checkpoint(path)
+        except Damaged:
+            if path.exists():
+                raise
+    return None
 
 
 def verify(checkpoint: Checkpoint, file: str) -> None:

@@ -1,11 +1,25 @@
-"""Paths, and writes that outlast a crash."""
+"""Paths, locks, and writes that outlast a crash."""
 
+import errno
+import fcntl
 import os
 from pathlib import Path
+from typing import IO
 
 
 def absolute(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().resolve())
+
+
+def lock(file: IO[bytes], how: int) -> bool:
+    """As `flock`. False on a file system without locks, such as some Lustre mounts."""
+    try:
+        fcntl.flock(file, how)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def write_durably(path: Path, data: bytes) -> None:

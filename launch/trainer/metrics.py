@@ -14,21 +14,20 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from longcarry.configs.load import METRICS
 from longcarry.launch.console import say
 from longcarry.launch.trainer.files import replace_durably
 
+SUPERSEDED = "metrics.superseded.jsonl"
 SECONDS_BETWEEN_LINES = 10
 SPEED = ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")
 
 
 class Metrics:
-    """For the first rank. Whatever an earlier job logged after step `resumed` is dropped."""
+    """For the first rank. `resumed` is the step that the job goes on from."""
 
     def __init__(self, run_dir: Path, resumed: int, steps: int) -> None:
-        path = run_dir / "metrics.jsonl"
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        replace_durably(path, b"".join(line for line in lines if _step_of(line) <= resumed))
-        self._file = path.open("a", encoding="utf-8")
+        self._file = (run_dir / METRICS).open("a", encoding="utf-8")
         self._board = SummaryWriter(str(run_dir / "tensorboard"), purge_step=resumed + 1, flush_secs=20, max_queue=1000)
         self._bar = None
         if sys.stdout.isatty():
@@ -89,6 +88,18 @@ class Metrics:
         if notes or due:
             self.tell([f"step {step}/{self._steps}  {line}{notes}"])
             self._printed_at = now
+
+
+def supersede_after(run_dir: Path, step: int) -> None:
+    """Move the lines of later steps, which are about to be taken again, to a file of their own."""
+    path = run_dir / METRICS
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    later = [line for line in lines if step < _step_of(line) < math.inf]
+    if later:
+        aside = run_dir / SUPERSEDED
+        earlier = aside.read_bytes() if aside.exists() else b""
+        replace_durably(aside, earlier + b"".join(later))
+    replace_durably(path, b"".join(line for line in lines if _step_of(line) <= step))
 
 
 def _step_of(line: bytes) -> float:

@@ -35,6 +35,9 @@ class Ranks(NamedTuple):
     def is_first(self) -> bool:
         return self.rank == 0
 
+    def beat(self) -> None:
+        self.watch.beat()
+
     def say(self, line: str) -> None:
         if self.is_first:
             say(line)

@@ -1,104 +1,106 @@
-"""Find the checkpoint that a run goes on from, and refuse a config under which it would mean something else."""
+"""Find the checkpoint that a run goes on from."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import differences
 from longcarry.configs.schema import Config
-from longcarry.data.mixture import Mixture
+from longcarry.launch.console import say
 from longcarry.launch.trainer.checkpoint_format import (
     Checkpoint,
     Damaged,
     by_step,
+    is_checkpoint,
     read_checkpoint,
     verify,
 )
-from longcarry.launch.trainer.files import absolute, replace_durably
-from longcarry.launch.trainer.ranks import Ranks
-from longcarry.launch.trainer.stream import stream_of
+from longcarry.launch.trainer.files import replace_durably
+
+T = TypeVar("T")
 
 
-def checkpoint_to_resume(run_dir: Path, config: Config, mixture: Mixture, ranks: Ranks) -> Checkpoint | None:
+class Team(Protocol):
+    """The processes that share the reading: a job's ranks, or one alone."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def beat(self) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+    def first_says(self, function: Callable[[], T]) -> T: ...
+
+
+class Alone:
+    rank = 0
+    size = 1
+
+    def beat(self) -> None:
+        """Nothing watches for a hang."""
+
+    def say(self, line: str) -> None:
+        say(line)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def first_says(self, function: Callable[[], T]) -> T:
+        return function()
+
+
+def find_checkpoint(config: Config, team: Team) -> Checkpoint | None:
     """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
-    own = ranks.first_says(lambda: list(by_step(run_dir / "checkpoints").values()))
-    if own:
-        found = _newest_whole(own, ranks)
-        if changes := [*_model_changes(found, config, mixture), *_stream_changes(found, config, mixture)]:
-            raise UserError(
-                f"cannot resume {run_dir}: {'; '.join(changes)}. Change that back, or choose another run_dir"
-            )
-        if absolute(config.checkpoint.branch_from) not in (None, found.record.branched_from):
-            raise UserError(
-                f"{run_dir} holds a run that did not branch from {config.checkpoint.branch_from}; "
-                "give the branch a run_dir of its own, or resume with checkpoint.branch_from=null"
-            )
-        if ranks.is_first:
-            for damaged in own[own.index(found.path) + 1 :]:
-                _set_aside(damaged)
-        return found
-    if config.checkpoint.branch_from is None:
-        return None
-    source = Path(config.checkpoint.branch_from).expanduser()
-    if not source.is_dir():
-        raise UserError(f"checkpoint.branch_from: {source} is neither a checkpoint nor a run folder")
-    found = _newest_whole(ranks.first_says(lambda: list(by_step(source / "checkpoints").values()) or [source]), ranks)
-    if changes := list(_model_changes(found, config, mixture)):
-        raise UserError(f"cannot branch from {found.path}: {'; '.join(changes)}")
-    if found.record.step >= config.train.steps:
-        raise UserError(f"train.steps counts on from the branch, at step {found.record.step}; give more than that")
-    if changes := list(_stream_changes(found, config, mixture)):
-        same_lanes = found.record.stream.deals_as(stream_of(config, mixture))
-        effect = "sources that the checkpoint had go on from their place" if same_lanes else "all data starts afresh"
-        ranks.say(f"{'; '.join(changes)}: {effect}")
-    return found
-
-
-def _newest_whole(paths: list[Path], ranks: Ranks) -> Checkpoint:
-    """The ranks share the reading."""
-    for path in reversed(paths):
+    origin = config.run_folder
+    if not team.first_says(lambda: by_step(origin / "checkpoints")):
+        if config.checkpoint.branch_from is None:
+            return None
+        origin = Path(config.checkpoint.branch_from).expanduser().absolute()
+    passed_over: list[Path] = []
+    # Listed anew each time, as a run that is branched from may go on saving and pruning.
+    while path := team.first_says(lambda: _newest(origin, passed_over)):
+        fault = None
         try:
-            checkpoint, fault = read_checkpoint(path), None
-            for file in list(checkpoint.record.crc32)[ranks.rank :: ranks.size]:
+            checkpoint = read_checkpoint(path)
+            for file in list(checkpoint.record.crc32)[team.rank :: team.size]:
                 verify(checkpoint, file)
-                ranks.watch.beat()
+                team.beat()
         except Damaged as error:
             fault = str(error)
-        if not (faults := set(filter(None, ranks.gather(fault)))):
+        faults = set(filter(None, team.gather(fault)))
+        if not faults:
             return checkpoint
-        ranks.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
-    raise UserError(f"no checkpoint in {paths[0].parent} is whole; restore one, or choose another run_dir")
+        team.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
+        passed_over.append(path)
+    if not passed_over:
+        raise UserError(f"checkpoint.branch_from: {origin} is neither a checkpoint nor a run folder that has one")
+    raise UserError(f"no checkpoint in {passed_over[0].parent} is whole; restore one, or choose another run_dir")
+
+
+def _newest(origin: Path, passed_over: list[Path]) -> Path | None:
+    paths = [origin] if is_checkpoint(origin) else list(by_step(origin / "checkpoints").values())
+    return next((path for path in reversed(paths) if path not in passed_over), None)
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """The checkpoints that were passed over. They make way for steps that will be saved again, and are not deleted."""
+    for saved, path in by_step(folder).items():
+        if saved > step:
+            _set_aside(path)
 
 
 def _set_aside(path: Path) -> None:
-    """Out of the way of the step that will be saved again, and not deleted."""
     while (aside := path.with_name(f"damaged-{path.name}")).exists():
         _set_aside(aside)
     path.rename(aside)
-
-
-def _model_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
-    shapes = (model.model_dump(exclude={"init_from"}) for model in (found.record.model, config.model))
-    yield from differences("model", *shapes)
-    yield from differences("optimizer.name", found.record.optimizer, config.optimizer.name)
-    then, now = found.record.tokenizer, mixture.tokenizer
-    if not then.gives_the_ids_of(now):
-        yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"
-
-
-def _stream_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
-    then, now = found.record.stream, stream_of(config, mixture)
-    yield from differences("data.lanes", then.lanes, now.lanes)
-    yield from differences("seed", then.seed, now.seed)
-    if list(then.sources) != list(now.sources):
-        yield f"the sources of data.train were {', '.join(then.sources)} and are now {', '.join(now.sources)}"
-        return
-    for name, source in now.sources.items():
-        yield from differences(f"the share of {name}", then.sources[name].share, source.share)
-        if source.fingerprint != then.sources[name].fingerprint:
-            yield f"data.train, {config.data.train[name].path}, holds other tokens"
 
 
 def limit_restarts(run_dir: Path, step: int, limit: int) -> None:

@@ -1,52 +1,59 @@
 """The run folder, which one job holds at a time."""
 
-import errno
 import fcntl
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import os
 from pathlib import Path
+from typing import IO
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import differences, dump_config, load_config
+from longcarry.configs.load import RUN_CONFIG, dump_config, is_run_config
 from longcarry.configs.schema import Config
 from longcarry.data.tokenizer import Tokenizer
-from longcarry.launch.trainer.files import absolute, replace_durably
-from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.console import say
+from longcarry.launch.trainer.files import absolute, lock, replace_durably
+
+LOCK = ".lock"
 
 
-@contextmanager
-def hold(run_dir: Path, ranks: Ranks) -> Iterator[None]:
-    """The lock dies with its process, so a dead job blocks nobody."""
-
-    def lock() -> None:
-        (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
-        try:
-            fcntl.flock(stack.enter_context((run_dir / ".lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"another job is training in {run_dir}; stop it, or choose another run_dir") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            ranks.say(f"{run_dir} is on a file system without locks, so a second job there would go unnoticed")
-
-    with ExitStack() as stack:
-        ranks.first_says(lock)
-        if not all(ranks.gather((run_dir / ".lock").exists())):
-            raise UserError(f"run_dir {run_dir} must be on a file system that every node shares")
-        yield
+def hold(run_dir: Path) -> IO[bytes]:
+    """Until the file is closed. The lock dies with its process, so a dead job blocks nobody."""
+    require_usable(run_dir)
+    (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
+    file = (run_dir / LOCK).open("wb")
+    if not _lock_against_jobs(file, fcntl.LOCK_EX, run_dir):
+        say(
+            f"{run_dir} is on a file system without locks, so neither a second job nor a command that reads "
+            "one of its checkpoints would be noticed"
+        )
+    return file
 
 
-def changes(run_dir: Path, config: Config) -> list[str]:
-    """Since the config was last written there."""
+def require_usable(run_dir: Path) -> None:
+    """Writes nothing."""
+    existing = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise UserError(f"run_dir {run_dir} cannot be used: {existing} is not a folder that you can write in")
+    if (run_dir / LOCK).exists():
+        with (run_dir / LOCK).open("rb") as file:
+            _lock_against_jobs(file, fcntl.LOCK_SH, run_dir)
+
+
+def _lock_against_jobs(file: IO[bytes], kind: int, run_dir: Path) -> bool:
     try:
-        before = load_config(str(run_dir / "config.yaml"))
-    except UserError:
-        return []
-    return list(differences("", before.model_dump(), _resolved(run_dir, config).model_dump()))
+        return lock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"another job is training in {run_dir}; stop it, or choose another run_dir") from None
 
 
-def write_config(run_dir: Path, config: Config) -> None:
-    replace_durably(run_dir / "config.yaml", dump_config(_resolved(run_dir, config)).encode())
+def copy_own_config(run_dir: Path) -> None:
+    """A config.yaml that the user wrote, in a folder that is about to become a run."""
+    path = run_dir / RUN_CONFIG
+    if path.exists() and not is_run_config(path):
+        replace_durably(run_dir / "config.as-given.yaml", path.read_bytes())
+
+
+def write_config(config: Config) -> None:
+    replace_durably(config.run_folder / RUN_CONFIG, dump_config(resolved(config)).encode())
 
 
 def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
@@ -56,11 +63,11 @@ def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
         replace_durably(run_dir / "tokenizer" / name, content)
 
 
-def _resolved(run_dir: Path, config: Config) -> Config:
-    """With absolute paths, so that `longcarry train RUN/config.yaml` resumes from any folder."""
+def resolved(config: Config) -> Config:
+    """With absolute paths, so that it means the same from any working folder."""
     checkpoint = config.checkpoint.model_copy(update={"branch_from": absolute(config.checkpoint.branch_from)})
     model = config.model
     if model.init_from and Path(model.init_from).expanduser().exists():  # or else it is a hub name
         model = model.model_copy(update={"init_from": absolute(model.init_from)})
-    moved = {"run_dir": str(run_dir), "model": model, "data": config.data.absolute(), "checkpoint": checkpoint}
-    return config.model_copy(update=moved)
+    moved = {"model": model, "data": config.data.absolute(), "checkpoint": checkpoint}
+    return config.model_copy(update={"run_dir": str(config.run_folder), **moved})

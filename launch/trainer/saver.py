@@ -1,5 +1,6 @@
 """Writes checkpoints in the background. Each is complete or absent."""
 
+import fcntl
 import json
 import shutil
 import threading
@@ -15,6 +16,7 @@ import safetensors.torch
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import CheckpointConfig
 from longcarry.launch.trainer.checkpoint_format import (
+    KEEP,
     PARTS,
     RECORD,
     Damaged,
@@ -23,7 +25,7 @@ from longcarry.launch.trainer.checkpoint_format import (
     folder_name,
     read_checkpoint,
 )
-from longcarry.launch.trainer.files import sync_folder, write_durably
+from longcarry.launch.trainer.files import lock, sync_folder, write_durably
 from longcarry.launch.trainer.progress import Files
 from longcarry.launch.trainer.ranks import Ranks
 
@@ -41,6 +43,7 @@ class Saver:
         self._thread, self._given_up = ThreadPoolExecutor(1, "saver"), threading.Event()
         self._writing: Future[None] = self._thread.submit(lambda: None)
         self._saved_at = time.monotonic()
+        self._is_pruned = False  # a job that was stopped has left that to the next
         if ranks.is_first:
             for leftover in folder.glob(".*-step-*"):
                 shutil.rmtree(leftover)
@@ -54,7 +57,15 @@ class Saver:
 
     def save(self, record: Record, files: Files) -> None:
         """Call `wait` before making `files`, or two copies of them fill the host's memory."""
-        self._writing, self._saved_at = self._thread.submit(self._write, record, files), time.monotonic()
+        self._writing = self._thread.submit(self._write, record, files)
+        self._saved_at = time.monotonic()
+        self._is_pruned = False
+
+    def prune(self) -> None:
+        """Delete older checkpoints, once the last save is whole. Call it when that one's weights have proved sound."""
+        if self.ranks.is_first and not self._is_pruned:
+            self._writing = self._thread.submit(self._prune, self._writing)
+        self._is_pruned = True
 
     def wait(self) -> None:
         try:
@@ -98,7 +109,28 @@ class Saver:
         sync_folder(partial)
         partial.rename(self.folder / folder_name(record.step))
         sync_folder(self.folder)
+
+    def _prune(self, last_save: Future[None]) -> None:
+        last_save.result()  # a save that failed deletes nothing
         for step, path in list(by_step(self.folder).items())[: -self.config.keep]:
             with suppress(Damaged):  # it may have been a milestone
-                if not (self.config.is_milestone(step) or read_checkpoint(path).record.milestone):
-                    shutil.rmtree(path.rename(path.with_name(f".old-{path.name}")))  # so no part of it looks whole
+                is_milestone = self.config.is_milestone(step) or read_checkpoint(path).record.milestone
+                if not (is_milestone or (path / KEEP).exists()):
+                    _delete_unless_in_use(path)
+
+
+def keep_for_good(checkpoint: Path, reason: str) -> None:
+    write_durably(checkpoint / KEEP, f"{reason}\n".encode())
+    sync_folder(checkpoint)
+
+
+def _delete_unless_in_use(checkpoint: Path) -> None:
+    """One that another command is reading stays until the next save."""
+    old = checkpoint.with_name(f".old-{checkpoint.name}")
+    with (checkpoint / RECORD).open("r+b") as file:
+        try:
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        checkpoint.rename(old)  # so that no part of it looks whole
+    shutil.rmtree(old, ignore_errors=True)  # NFS holds on to an open file; the next start removes what is left

@@ -1,26 +1,92 @@
+"""The learning rate of each step."""
+
 import math
+from typing import Literal, Self
 
-from longcarry.configs.schema import Config, OptimizerConfig
+from pydantic import BaseModel
+
+from longcarry.configs.schema import Config
 
 
-def learning_rates(config: Config, step: int) -> dict[str, float]:
-    """By group. The backbone's schedule begins when it thaws."""
-    optimizer, frozen, steps = config.optimizer, config.train.frozen_steps, config.train.steps
-    own = {"lr": optimizer.backbone_lr, "warmup_steps": optimizer.backbone_warmup_steps}
-    backbone = optimizer.model_copy(update={key: value for key, value in own.items() if value is not None})
-    return {
-        "backbone": learning_rate(backbone, step - frozen, steps - frozen) if step > frozen else 0.0,
-        "memory": learning_rate(optimizer, step, steps),
+class Anchor(BaseModel):
+    """The rate at which a run stood when its schedule changed."""
+
+    step: int
+    rate: float
+
+
+class Schedule(BaseModel):
+    """A linear warm-up, then a cosine, or a plateau and a linear decay. Steps count from 1."""
+
+    peak: float
+    frozen_steps: int
+    warmup_steps: int
+    steps: int
+    shape: Literal["cosine", "wsd"]
+    decay_share: float
+    final_share: float
+    anchor: Anchor | None = None
+
+    def rate(self, step: int) -> float:
+        if step <= self.frozen_steps:
+            return 0.0
+        if step <= self._end_of_warmup:
+            start = self.anchor or Anchor(step=self.frozen_steps, rate=0.0)
+            return start.rate + (self.peak - start.rate) * (step - start.step) / (self._end_of_warmup - start.step)
+        if self.anchor is None or self.anchor.step < self._end_of_warmup:
+            return self.peak * (self.final_share + (1 - self.final_share) * self._decay_left(step))
+        final = min(self.anchor.rate, self.peak * self.final_share)
+        return final + (self.anchor.rate - final) * self._decay_left(step) / self._decay_left(self.anchor.step)
+
+    def following(self, before: Self, step: int) -> Self:
+        """This schedule, for a run that took the steps up to `step` under `before`.
+
+        It goes on from the rate where the run stands. Only another peak makes it jump.
+        """
+        if self == before.model_copy(update={"anchor": None}):
+            return before
+        is_frozen = step <= max(self.frozen_steps, before.frozen_steps)
+        has_new_peak = self.peak != before.peak and step >= self._end_of_warmup
+        if is_frozen or has_new_peak:
+            return self
+        return self.model_copy(update={"anchor": Anchor(step=step, rate=before.rate(step))})
+
+    @property
+    def _end_of_warmup(self) -> int:
+        return self.frozen_steps + self.warmup_steps
+
+    def _decay_left(self, step: int) -> float:
+        """From 1 at the end of the warm-up to 0 at the last step."""
+        after_warmup = self.steps - self._end_of_warmup
+        if self.shape == "cosine":
+            return (1 + math.cos(math.pi * (step - self._end_of_warmup) / after_warmup)) / 2
+        decay_steps = min(round(self.decay_share * (self.steps - self.frozen_steps)), after_warmup)
+        return min(1.0, (self.steps - step) / decay_steps) if decay_steps else 1.0
+
+
+Schedules = dict[str, Schedule]  # by group of weights
+
+
+def schedules_of(config: Config) -> Schedules:
+    """The backbone's begins when it thaws."""
+    optimizer = config.optimizer
+    memory = Schedule(
+        peak=optimizer.lr,
+        frozen_steps=0,
+        warmup_steps=optimizer.warmup_steps,
+        steps=config.train.steps,
+        shape=optimizer.schedule,
+        decay_share=optimizer.decay_share,
+        final_share=optimizer.final_lr_share,
+    )
+    own = {
+        "peak": optimizer.backbone_lr,
+        "warmup_steps": optimizer.backbone_warmup_steps,
+        "frozen_steps": config.train.frozen_steps,
     }
+    backbone = memory.model_copy(update={key: value for key, value in own.items() if value is not None})
+    return {"backbone": backbone, "memory": memory}
 
 
-def learning_rate(optimizer: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate for `step`, counted from 1: a linear warm-up, then a cosine, or a plateau and a linear decay."""
-    if step <= optimizer.warmup_steps:
-        return optimizer.lr * step / optimizer.warmup_steps
-    if optimizer.schedule == "cosine":
-        left = (1 + math.cos(math.pi * (step - optimizer.warmup_steps) / (steps - optimizer.warmup_steps))) / 2
-    else:
-        decay_steps = min(round(optimizer.decay_share * steps), steps - optimizer.warmup_steps)
-        left = min(1.0, (steps - step) / decay_steps) if decay_steps else 1.0
-    return optimizer.lr * (optimizer.final_lr_share + (1 - optimizer.final_lr_share) * left)
+def learning_rates(schedules: Schedules, step: int) -> dict[str, float]:
+    return {group: schedule.rate(step) for group, schedule in schedules.items()}

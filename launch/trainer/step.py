@@ -11,21 +11,25 @@ from longcarry.data.layout import Layout
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.progress import Progress
-from longcarry.launch.trainer.schedule import learning_rates
+from longcarry.launch.trainer.schedule import Schedules, learning_rates
 from longcarry.model.decoder import Output
 
 REMEMBERED_LOSSES = 128
 LOSSES_TO_JUDGE_BY = 16
 
 
-def take_step(engine: Engine, layout: Layout, batch: Batch, progress: Progress) -> dict[str, float]:
+def take_step(
+    engine: Engine, layout: Layout, batch: Batch, schedules: Schedules, progress: Progress
+) -> dict[str, float]:
     """Advance the weights and `progress`. Returns the step's measurements."""
     config, recent = engine.config, progress.recent_losses
     values = _accumulate(engine, layout, batch, progress)
-    deviations = config.train.skip_spikes
-    if deviations and len(recent) >= LOSSES_TO_JUDGE_BY and values["loss"] > fmean(recent) + deviations * stdev(recent):
+    if deviations := config.train.skip_spikes:
+        can_judge = len(recent) >= LOSSES_TO_JUDGE_BY
+        values["spike"] = int(can_judge and values["loss"] > fmean(recent) + deviations * stdev(recent))
+    if values.get("spike"):
         engine.spoil()
-    rates = learning_rates(config, progress.step + 1)
+    rates = learning_rates(schedules, progress.step + 1)
     grad_norm = engine.step(rates)
     if skipped := not math.isfinite(grad_norm):
         progress.states = [state.without_non_finite_rows() for state in progress.states]

@@ -60,7 +60,7 @@ def test_a_resolved_config_loads_without_its_source(tmp_path):
     config = run_config(tmp_path, "model.dsrn={}")
     (tmp_path / "config.yaml").write_text(dump_config(config))
     shutil.rmtree(tmp_path / "source")
-    assert load_config(str(tmp_path / "config.yaml")) == config
+    assert load_config(str(tmp_path / "config.yaml"), [f"run_dir={config.run_dir}"]) == config
 
 
 def test_a_memory_that_the_source_has_keeps_its_initialisation(tmp_path):

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
@@ -31,6 +32,7 @@ def _rank(folder, environment, function, arguments):
     import tests.launch.preload  # noqa: F401
 
     os.environ.update(environment)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # also if the tests run under nohup
     log = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -1,10 +1,12 @@
 import json
 import re
+import shutil
 
 import pytest
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
+from longcarry.launch.arguments import read_config
 from longcarry.launch.cli import main
 from longcarry.launch.trainer.corpora import open_corpora
 from tests.data.support import json_lines, npy, numbered, shard, text_tar, write_tar
@@ -23,7 +25,8 @@ def mixed(tmp_path, config_file, monkeypatch):
         "prose": str(prose),
         "windows": [str(windows)],
     }
-    validation = {"main": f"{config_file.parent}/validation", "windows": str(windows)}
+    held_out = write_tar(tmp_path / "held-out.tar", [(f"{n}.npy", npy([n, 256, n, n, n])) for n in range(30, 40)])
+    validation = {"main": f"{config_file.parent}/validation", "windows": str(held_out)}
     return [f"data.train={json.dumps(train)}", f"data.validation={json.dumps(validation)}", "data.tokenizer=bytes"]
 
 
@@ -79,8 +82,33 @@ def test_held_out_tars_are_not_trained_on(tmp_path, monkeypatch):
     text_tar(tmp_path / "v/validation/a.tar.gz", "b")
     keys = ["data.validation=v/validation", "data.tokenizer=bytes"]
     open_corpora(load_config("tiny", ["data.train=v/*.tar", *keys]), tmp_path)
-    with pytest.raises(UserError, match=r"data\.train\.main takes in tars of data\.validation\.main"):
+    with pytest.raises(UserError, match=r"data\.validation\.main is not held out.*FOLDER/\*\.tar"):
         open_corpora(load_config("tiny", ["data.train=v", *keys]), tmp_path)
+
+
+def test_a_held_out_set_is_found_beside_its_shards_and_is_never_the_training_set(tmp_path):
+    shards = shard(tmp_path / "shards", json_lines(tmp_path / "a.jsonl", numbered(200)), "--held-out=0.2")
+    copy = shutil.copytree(shards, tmp_path / "copy")
+
+    def held_out(*keys):
+        sets = open_corpora(load_config("tiny", [f"data.train={shards}", *keys]), tmp_path)[1]
+        return {name: str(corpus.folder) for name, corpus in sets.items()}
+
+    assert held_out() == {"main": f"{shards}/validation"}
+    assert held_out(f"data.validation={copy}/validation") == {"main": f"{copy}/validation"}
+    for same in (shards, copy, f"{shards}/*.tar"):
+        with pytest.raises(UserError, match=r"data\.validation\.main is not held out"):
+            held_out(f"data.validation={same}")
+
+
+def test_the_vocabularys_size_comes_from_the_shards(tmp_path, config_file, mixed):
+    bpe = shard(
+        tmp_path / "bpe", json_lines(tmp_path / "a.jsonl", numbered(900)), "--train-tokenizer=330", tokenizer=None
+    )
+    foreign = [f"data.train={tmp_path}/prose.tar.gz", f"data.tokenizer={bpe}"]
+    for keys, size in (([], 320), ([f"data.train={bpe}"], 384), ([f"data.train={bpe}/*.tar"], 384), (foreign, 384)):
+        assert read_config("tiny", ["model.vocab_size=null", *keys]).model.vocab_size == size
+    assert read_config("tiny", [f"data.train={bpe}"]).model.vocab_size == 257
 
 
 def test_the_order_of_sources_changes_no_share(tmp_path, config_file):

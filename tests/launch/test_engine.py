@@ -12,6 +12,7 @@ from longcarry.data.batches import Batch, MicroBatch
 from longcarry.data.lanes import MASKED
 from longcarry.data.layout import deal
 from longcarry.kernels.checks import relative_error
+from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -53,7 +54,7 @@ def step_on(engine, rows, states):
 
     layout = deal(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    values = take_step(engine, layout, Batch(groups, {}), progress := Progress(states))
+    values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), progress := Progress(states))
     states[:] = progress.states
     return values
 
@@ -210,7 +211,7 @@ def graphs_after_the_rehearsal(ranks, config):
         batch, progress = Batch([[random_rows(1, 16) for _ in range(3)]], {}), Progress([engine.zero_state()])
         coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
         with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
-            take_step(engine, deal(1, 1, 0, 1), batch, progress)
+            take_step(engine, deal(1, 1, 0, 1), batch, schedules_of(engine.config), progress)
     return rehearsed, counters["stats"]["unique_graphs"], lost.call_count
 
 

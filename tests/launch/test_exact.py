@@ -9,6 +9,7 @@ from longcarry.data.batches import Batch, MicroBatch
 from longcarry.data.layout import deal
 from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.kernels.checks import relative_error
+from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.model.audit import enliven
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
@@ -30,7 +31,7 @@ def gradients(ranks, config, weights, rows):
     engine.begin(lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
-    take_step(engine, layout, batch, progress := Progress([engine.zero_state()]))
+    take_step(engine, layout, batch, schedules_of(config), progress := Progress([engine.zero_state()]))
     return {name: engine.get(name, "exp_avg") for name in weights}, progress.states[0].layers[1].c
 
 

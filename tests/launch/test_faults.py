@@ -66,6 +66,8 @@ def test_a_damaged_checkpoint_is_named_and_kept_and_the_one_before_is_used(confi
     job = try_to_train(config_file, copy, ranks=2)
     assert f"{path} is damaged" in job.output and "resuming from" in job.output and not job.failed
     assert saved(copy) == ["damaged-step-00000006", "step-00000003", "step-00000006"]
+    taken_again = (original / "metrics.jsonl").read_text().splitlines()[3:]
+    assert (copy / "metrics.superseded.jsonl").read_text().splitlines() == taken_again
     assert column(metrics(copy), "step", "loss") == pytest.approx(column(metrics(original), "step", "loss"), rel=1e-5)
     assert [step for step, _ in board_points(copy)] == [1, 2, 3, 4, 5, 6]
 
@@ -84,7 +86,7 @@ def test_checkpoints_by_minutes_and_milestones(config_file, tmp_path):
     assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 7, 8)]
     job = try_to_train(config_file, tmp_path, "train.steps=9", "checkpoint.keep=1")
     assert "checkpoint.milestones was 3 and is now None" in job.output
-    assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 9)]
+    assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 8, 9)]
 
 
 def _train_into_a_closed_pipe(arguments):
@@ -135,7 +137,9 @@ def test_no_checkpoint_file_is_unpickled(config_file, copy):
     assert {file.suffix for file in copy.glob("checkpoints/*/**/*.*")} == {".json", ".safetensors"}
 
 
-@pytest.mark.parametrize(("how", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGUSR1", 0), ("STOP", 0)])
+@pytest.mark.parametrize(
+    ("how", "status"), [("SIGTERM", 143), ("SIGINT", 130), ("SIGHUP", 129), ("SIGUSR1", 0), ("STOP", 0)]
+)
 def test_a_request_to_one_rank_saves_once_and_stops_all(config_file, tmp_path, how, status):
     job = start_training(config_file, tmp_path, *ENDLESS, ranks=2)
     after_a_step(tmp_path)
@@ -160,6 +164,31 @@ def test_killing_the_outer_deepspeed_gives_one_checkpoint_and_no_orphans(config_
         output = outer.communicate(timeout=100)[0]  # the pipe closes when the last of the family has gone
     assert len(family) >= 3 and "stopped on SIGTERM" in output
     assert saved(tmp_path) == [f"step-{steps_logged(tmp_path):08d}"]
+
+
+def test_a_dropped_terminal_gives_a_checkpoint_and_under_nohup_ends_nothing(config_file, tmp_path):
+    def start(name, hangup):
+        terminal, device = os.openpty()
+        command = [Path(sys.executable).with_name("longcarry"), "train", config_file, f"run_dir={tmp_path / name}"]
+        streams = {"stdin": device, "stdout": device, "stderr": device}
+        job = subprocess.Popen(["setsid", "--ctty", "env", hangup, *command, *ENDLESS], **streams)
+        os.close(device)
+        return job, terminal
+
+    dropped, first_terminal = start("dropped", "--default-signal=HUP")
+    detached, second_terminal = start("detached", "--ignore-signal=HUP")
+    try:
+        after_a_step(tmp_path / "dropped")
+        os.close(first_terminal)
+        after_a_step(tmp_path / "detached")
+        os.close(second_terminal)
+        assert dropped.wait(60) == 129
+        assert saved(tmp_path / "dropped") == [f"step-{steps_logged(tmp_path / 'dropped'):08d}"]
+        later = steps_logged(tmp_path / "detached") + 20
+        wait_until(lambda: steps_logged(tmp_path / "detached") > later, 60, "more steps under nohup")
+    finally:
+        dropped.kill()
+        detached.kill()
 
 
 def test_under_deepspeed_a_dead_rank_ends_one_that_is_stuck():

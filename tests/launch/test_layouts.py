@@ -119,7 +119,14 @@ def test_two_ranks_then_one_then_four(config_file, tmp_path):
 def test_in_a_branch_onto_another_mixture_a_source_goes_on_from_its_place(config_file, tmp_path):
     train(config_file, tmp_path / "trunk", "train.steps=3")
     data = f"data.train={{added: {config_file.parent}/validation, main: {config_file.parent}/train}}"
-    train(config_file, tmp_path / "branch", f"checkpoint.branch_from={tmp_path}/trunk", data, "train.steps=4")
+    train(
+        config_file,
+        tmp_path / "branch",
+        f"checkpoint.branch_from={tmp_path}/trunk",
+        data,
+        "data.validation=null",
+        "train.steps=4",
+    )
     for lane in range(5):
         (then,), (added, now) = (
             load_file(tmp_path / f"{run}/checkpoints/step-0000000{step}/lanes/00000{lane}.safetensors")[
@@ -138,8 +145,11 @@ def test_a_branch_goes_on_from_any_checkpoint_under_its_own_schedule_and_data(co
     assert column(same, "step", *CURVES) == column(trunk[3:], "step", *CURVES)
     assert column(train(config_file, tmp_path / "same", branch, "train.steps=7"), "step") == [4, 5, 6, 7]
     cool_down = ["train.steps=8", "optimizer.schedule=wsd", "optimizer.decay_share=0.25", "optimizer.final_lr_share=0"]
-    other_data = [f"data.train={config_file.parent}/validation", "data.lanes=2"]
+    other_data = [f"data.train={config_file.parent}/validation", "data.validation=null", "data.lanes=2"]
     cooled = train(
         config_file, tmp_path / "cooled", f"checkpoint.branch_from={tmp_path}/trunk", *cool_down, *other_data
     )
-    assert column(cooled, "step", "lr") == [7, 0.01, 8, 0] and cooled[0]["loss"] < trunk[1]["loss"]
+    assert (
+        column(cooled, "step", "lr") == pytest.approx([7, trunk[-1]["lr"] / 2, 8, 0])
+        and cooled[0]["loss"] < trunk[1]["loss"]
+    )

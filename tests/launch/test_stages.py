@@ -7,7 +7,7 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.trainer.schedule import learning_rates
+from longcarry.launch.trainer.schedule import learning_rates, schedules_of
 from longcarry.launch.trainer.vitals import vitals
 from longcarry.model.weights import initial_weight, part_of
 from tests.launch.plain import saved_tensors
@@ -37,7 +37,7 @@ def test_in_bf16_the_backbone_keeps_every_bit_and_a_restart_on_either_side_is_ex
 def test_each_group_has_its_own_rate_and_warm_up():
     options = ["optimizer={lr: 8, warmup_steps: 2, backbone_lr: 4, backbone_warmup_steps: 4, final_lr_share: 1}"]
     config = load_config("tiny", [*options, "train.frozen_steps=3"])
-    rates = [learning_rates(config, step) for step in range(1, 9)]
+    rates = [learning_rates(schedules_of(config), step) for step in range(1, 9)]
     assert column(rates, "memory") == [4, *[8] * 7] and column(rates, "backbone") == [0, 0, 0, 1, 2, 3, 4, 4]
 
 

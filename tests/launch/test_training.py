@@ -11,11 +11,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from longcarry.configs.load import load_config
-from longcarry.configs.schema import OptimizerConfig
 from longcarry.data.manifest import Manifest
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
-from longcarry.launch.trainer.schedule import learning_rate
 from tests.launch.ranks import column, launch, metrics, on_ranks, train, try_to_train
 from tests.runs import counting_documents
 
@@ -172,14 +170,15 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_from_its_own_config(fi
     [
         ("model.window=9", "model.window was 8 and is now 9"),
         ("data.lanes=4", "data.lanes was 5 and is now 4"),
-        ("checkpoint.branch_from={other}", "give the branch a run_dir of its own"),
+        ("checkpoint.branch_from={other}", "checkpoint.branch_from was None and is now {other}"),
+        ("optimizer.lr=0.01", "optimizer.lr was 0.02 and is now 0.01"),
         ("seed=1", "seed was 0 and is now 1"),
         ("optimizer.name=muon", "optimizer.name was adamw and is now muon"),
         ("data.train={other}", "holds other tokens"),
         ("data.train={other}/nowhere", "data.train: {other}/nowhere is not a folder of shards"),
         ("model.vocab_size=256", "use 257 or more"),
         ("model.eos_token_id=0", "set model.eos_token_id=256"),
-        ("train.kernels=triton train.precision=bf16", "train.kernels=portable runs anywhere"),
+        ("train.kernels=triton train.precision=bf16 --amend", "train.kernels=portable runs anywhere"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_and_nothing_is_lost(finished, config_file, tmp_path, change, message):
@@ -195,12 +194,3 @@ def test_a_diverged_run_stops_and_leaves_valid_json(config_file, tmp_path):
     assert job.failed and "SKIPPED" in job.output and "the last 2 steps were all skipped" in job.output
     lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
     assert [json.loads(line, parse_constant=pytest.fail)["grad_norm"] for line in lines[-2:]] == [None, None]
-
-
-@pytest.mark.parametrize(
-    ("schedule", "rates"),
-    [("cosine", [0.5, 1, 0.86820, 0.55, 0.23180, 0.1]), ("wsd", [0.5, 1, 1, 1, 0.55, 0.1])],
-)
-def test_schedules(schedule, rates):
-    optimizer = OptimizerConfig(lr=1, warmup_steps=2, schedule=schedule, decay_share=1 / 3)
-    assert [learning_rate(optimizer, step, 6) for step in range(1, 7)] == pytest.approx(rates, abs=1e-5)
