@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
@@ -37,6 +38,12 @@ from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
 
 ALIGNMENT = 16  # bytes: the widest load of a GPU kernel
+
+
+def resemble_zero_3(model: nn.Module) -> None:
+    """Give a model without an engine the containers in which ZeRO-3 keeps weights, as compiled code is tied to them."""
+    for module in model.modules():
+        ensure_zero_ordered_dict(module)
 
 
 class Engine:

@@ -20,6 +20,7 @@ from longcarry.data.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.trainer import carry
+from longcarry.launch.trainer.engine import resemble_zero_3
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import learns
 from longcarry.launch.trainer.ranks import Ranks
@@ -123,6 +124,8 @@ class Trial:
         self.model = assemble(shallow(config.model), self._random_weight, execution)
         if config.train.fp8 and not is_reference:
             use_fp8(self.model, ranks.device)
+        if config.train.zero == 3 and not is_reference:
+            resemble_zero_3(self.model)  # or training would compile anew, and need not get the code that was proved
         for name, weight in self.model.named_parameters():
             weight.requires_grad_(learns(name, frozen) or name == EMBEDDING)  # which shows the first layer's input's
 

@@ -8,7 +8,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime.jit import JITFunction
 
-from longcarry.launch.trainer import carry, loop, proof
+from longcarry.launch.trainer import carry, loop, monitor, proof
 from tests.cuda.stand_ins import around
 
 ON_WAIT = ctypes.CFUNCTYPE(None)
@@ -22,6 +22,7 @@ class Observer:
         self._in_passes = False
         self._is_under_way = False
         self._proved = set()
+        self._graphs = 0  # at the end of the proof
         self._follow_the_run()
         self._follow_kernels()
         self._on_wait = ON_WAIT(self._note_wait)
@@ -34,19 +35,26 @@ class Observer:
             self._phase = "proof"
             result = errors(*arguments)
             self._phase = "rehearsal"
+            self._graphs = counters["stats"]["unique_graphs"]
             return result
 
         @around(loop.Run, "loop")
         def take_steps(steps, run):
             self._phase = "steps"
-            graphs = counters["stats"]["unique_graphs"]
             stop = steps(run)
-            if late := counters["stats"]["unique_graphs"] - graphs:
-                self.faults.add(f"recompilation: {late} graphs were compiled during the steps")
+            if late := counters["stats"]["unique_graphs"] - self._graphs:
+                self.faults.add(f"recompilation: {late} graphs were compiled after the proof")
             self.peaks.append(torch.cuda.max_memory_allocated())
             self._phase = "start"
             self._is_under_way = False
             return stop
+
+        @around(monitor, "continuation")
+        def write_a_sample(continuation, *arguments):
+            self._phase = "samples"
+            text = continuation(*arguments)
+            self._phase = "steps"
+            return text
 
         def observed(procedure):
             def passes(*arguments):
@@ -85,7 +93,7 @@ class Observer:
     def _check_proved(self, name, code):
         if self._phase in ("start", "proof"):
             self._proved.add(code)
-        elif code not in self._proved:
+        elif code not in self._proved and self._phase != "samples":  # nothing is learned from those
             self.faults.add(f"unproved kernel: {name} first ran in the {self._phase}")
 
     def _note_wait(self):
