@@ -109,7 +109,8 @@ def _random_chunks(config: Config, rows: int) -> list[MicroBatch]:
     starts = among_short_ones & (random.random(shape) < 0.04)
     starts[:, 0] = True
     parts = (np.split(array, count, 1) for array in (tokens, starts, targets))
-    return [MicroBatch(*map(np.ascontiguousarray, micro)) for micro in zip(*parts, strict=True)]
+    # Copies, with the strides of training's batches: a single row counts as contiguous at any stride.
+    return [MicroBatch(*map(np.ndarray.copy, micro)) for micro in zip(*parts, strict=True)]
 
 
 class Trial:
