@@ -47,6 +47,7 @@ class Source(Section):
     field: Name = "text"
     member: Name | None = None
     windows: bool | None = None
+    ids: bool | None = None
 
     @property
     def paths(self) -> tuple[str, ...]:

@@ -1,82 +1,120 @@
-"""Users' files as records: a text file is one, and so is a line of JSON Lines, a row of Parquet, a sample of a tar."""
+"""Users' files as records: a text file is one, and so is a line of JSON Lines, a row of a table, a sample of a tar."""
 
 import io
-import os
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import IO
 
 from longcarry.configs.errors import UserError
-from longcarry.data.listing import each_once, files_by_pattern, real_path
-from longcarry.data.records import MAX_BYTES, TOO_LONG, Record, decode_text, no_field
+from longcarry.data.compression import COMPRESSIONS
+from longcarry.data.delimited import delimited_rows
+from longcarry.data.formats import BY_SUFFIX, OF_TOKENS, many_documents_in
+from longcarry.data.json_values import NOT_BY_LINE, json_values
+from longcarry.data.printed import refuse_printed_ids
+from longcarry.data.records import MAX_BYTES, TOO_LONG, BadRecord, Record, decode, decode_text
 from longcarry.data.storage import BLOCK, File, opened
-from longcarry.data.tars import documents_in, first_documents
-
-JSON_LINES = {".jsonl", ".ndjson", ".json"}
-MANY_DOCUMENTS = {*JSON_LINES, ".parquet", ".tar"}
-STRAYS_NAMED = 5
-NOT_TEXT = {".xz", ".zip", ".arrow", ".npy", ".pdf"}
+from longcarry.data.tars import choose_members, documents_in
+from longcarry.data.token_files import token_records
+from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.warc import warc_records
 
 
-def input_files(inputs: Sequence[str], out: Path) -> list[File]:
-    """What `longcarry shard` reads: the inputs' files, without those of its own output."""
-    inside, groups = f"{out.resolve()}/", []
-    for pattern, found in files_by_pattern(inputs).items():
-        groups.append(files := [file for file in found if not real_path(file.path).startswith(inside)])
-        if file := next((file for file in files if file.kind in NOT_TEXT), None):
-            raise UserError(f"{file.path}: cannot read {file.kind} files; give text files, JSON Lines, Parquet or tars")
-        _refuse_strays(pattern, files)
-    return each_once(groups)
-
-
-def _refuse_strays(pattern: str, files: list[File]) -> None:
-    """A README or a backup beside files of many documents would become one raw document."""
-    many = [file for file in files if file.kind in MANY_DOCUMENTS]
-    strays = sorted(file.path for file in files if file.kind not in MANY_DOCUMENTS and file.size)
-    if many and strays:
-        folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071, for URLs
-        names = ", ".join(path.removeprefix(f"{folder}/") for path in strays[:STRAYS_NAMED])
-        more = f" and {len(strays) - STRAYS_NAMED:,} more" * (len(strays) > STRAYS_NAMED)
-        ends = sorted({_ending(file) for file in many})
-        end = ends[0] if len(ends) == 1 else f"{{{','.join(ends)}}}"
-        raise UserError(
-            f"{pattern} holds files of many documents, and also {names}{more}, which would each be one document. "
-            f"Give '{folder}/**/*{end}' to leave those out; any that are wanted can be further inputs"
-        )
-
-
-def _ending(file: File) -> str:
-    """Its kind and compression, as they are spelt."""
-    suffixes = Path(file.path).suffixes
-    return "".join(suffixes[-2 if file.compression and suffixes[-1].lower() != ".tgz" else -1 :])
+def format_of(file: File) -> str | None:
+    """As the user gave it, or as the name tells it."""
+    return file.format or BY_SUFFIX.get(file.kind)
 
 
 def read_records(
     file: File, field: str, member: str | None = None, on_read: Callable[[int], object] = int
 ) -> Iterator[Record]:
     """A damaged file raises here. A bad record raises only when it is decoded, so that it can be skipped."""
-    if file.kind == ".tar":
-        choice, _ = first_documents([file], member, field)
+    format = format_of(file) or "text"
+    if format == "tar":
+        choice, _ = choose_members([file], member, field)
         yield from (found.record for found in documents_in(file, choice, field, on_read))
         return
     with opened(file, on_read) as stream:
-        if file.kind == ".parquet":
-            yield from _rows(stream, file.path, field)
-        elif file.kind in JSON_LINES:
-            yield from _lines(stream, file.path)
-        elif file.size > MAX_BYTES or len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
-            yield Record.fault(file.path, TOO_LONG)
+        if format == "text":
+            yield _whole(stream, file)
+            return
+        start = stream.peek()
+        _refuse_wrapped(start, file)
+        if format == "lines":
+            yield from _lines(stream, file.path, "txt")
+        elif format == "jsonl":
+            yield from json_values(stream, file.path) if NOT_BY_LINE.match(start) else _lines(stream, file.path, "line")
+        elif format == "warc":
+            yield from warc_records(stream, file.path)
+        elif format in ("parquet", "arrow"):
+            from longcarry.data.columnar import arrow_rows, parquet_rows  # pyarrow is slow to import
+
+            yield from (parquet_rows if format == "parquet" else arrow_rows)(stream, file, field)
         else:
-            yield Record(file.path, "txt", data)
+            yield from delimited_rows(stream, file.path, field, format)
+
+
+def records_to_shard(
+    file: File, field: str, member: str | None, ids: bool | None, tokenizer: Tokenizer, on_read: Callable[[int], object]
+) -> Iterator[Record]:
+    """As `read_records`, and of token files too. `ids` is whether the user said that the records hold token ids."""
+    if format_of(file) in OF_TOKENS:
+        if ids is False:
+            raise UserError(f"{file.path} is a file of token ids; leave out --no-ids")
+        with opened(file, on_read) as stream:
+            yield from token_records(stream, file, tokenizer, bool(ids))
+        return
+    records = read_records(file, field, member, on_read)
+    for record in records if ids is None else ():
+        is_judged = _judge(record, field)
+        yield record
+        if is_judged:
+            break
+    yield from records
+
+
+def _judge(record: Record, field: str) -> bool:
+    """Refuses a file whose first document is not prose. False for a blank or bad record, which tells nothing."""
+    with suppress(BadRecord):
+        document = decode(record, field)
+        if isinstance(document, str):
+            refuse_printed_ids(document, record.where)
+            return bool(document) and not document.isspace()
+        if len(document):
+            raise UserError(f"{record.where}: holds token ids, not text; if --tokenizer made them, pass --ids")
+    return False
 
 
 def read_documents(path: Path, field: str = "text") -> Iterator[str]:
+    """For files that the caller knows: one whose name tells no format is taken whole."""
     return (decode_text(record, field) for record in read_records(File.at(str(path)), field))
 
 
-def _lines(stream: IO[bytes], path: str) -> Iterator[Record]:
+def _refuse_wrapped(start: bytes, file: File) -> None:
+    """Every record of such a file would be a bad one, for a reason that none of them shows."""
+    for name, compression in COMPRESSIONS.items():
+        if compression.signature.match(start):
+            advice = "unpack it once" if file.compression else f"add {compression.suffixes[0]} to its name"
+            raise UserError(f"{file.path} holds {name} data; {advice}")
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise UserError(f"{file.path} is UTF-16 text; save it as UTF-8")
+
+
+def _whole(stream: IO[bytes], file: File) -> Record:
+    start = stream.read(BLOCK)
+    if not file.format and (format := many_documents_in(start)):
+        raise UserError(
+            f"{file.path} is named as text, and looks like many documents. "
+            f"Pass --format {format} to read each, or --format text to take the file as one"
+        )
+    if file.size > MAX_BYTES or len(data := start + stream.read(max(0, MAX_BYTES + 1 - len(start)))) > MAX_BYTES:
+        return Record.fault(file.path, f"{TOO_LONG}, or pass --format lines if each line is one")
+    return Record(file.path, "txt", data)
+
+
+def _lines(stream: IO[bytes], path: str, kind: str) -> Iterator[Record]:
     text = io.TextIOWrapper(stream, "latin-1")  # finds any line ending, and leaves the bytes as they are
     for number in count(1):
         if not (line := text.readline(MAX_BYTES + 1).encode("latin-1")):
@@ -86,22 +124,7 @@ def _lines(stream: IO[bytes], path: str) -> Iterator[Record]:
             while line and not line.endswith(b"\n"):
                 line = text.readline(BLOCK).encode("latin-1")
         elif line.lstrip(b"\xef\xbb\xbf \t\n"):
-            yield Record(f"{path}, line {number}", "line", line)
-
-
-def _rows(stream: IO[bytes], path: str, field: str) -> Iterator[Record]:
-    from pyarrow.parquet import ParquetFile
-
-    file = ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
-    if field not in file.schema_arrow.names:
-        raise UserError(f"{path}: {no_field(field, file.schema_arrow.names)}")
-    cells = (cell for rows in file.iter_batches(64, columns=[field], use_threads=False) for cell in rows[0].to_pylist())
-    for number, cell in enumerate(cells, 1):
-        where, data = f"{path}, row {number}", cell.encode() if isinstance(cell, str) else cell
-        if not isinstance(data, bytes):
-            yield Record.fault(where, f"holds {'null' if cell is None else repr(cell)[:40]}, not text")
-        else:
-            yield Record(where, "cell", data) if len(data) <= MAX_BYTES else Record.fault(where, TOO_LONG)
+            yield Record(f"{path}, line {number}", kind, line if kind == "line" else line.removesuffix(b"\n"))
 
 
 def standard_library() -> dict[str, list[Path]]:

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from array import array
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +16,11 @@ from longcarry.configs.data import Source, is_url
 from longcarry.configs.errors import UserError
 from longcarry.data.corpus import Corpus, Document, Span
 from longcarry.data.manifest import CRC, END, SIZE, VERSION, Manifest, Shard
-from longcarry.data.records import BadRecord, Record, decode, decode_text
+from longcarry.data.printed import refuse_printed_ids
+from longcarry.data.records import BadRecord, Record, decode, decode_ids, decode_text, without_outer_eos
 from longcarry.data.storage import File, cache_folder, digest, read_range, write_whole, writing
-from longcarry.data.tars import Choice, documents_in, first_documents
+from longcarry.data.tars import Choice, choose_members, documents_in, first_records
+from longcarry.data.token_files import require_known_ids
 from longcarry.data.tokenizer import Tokenizer, load_tokenizer
 from longcarry.data.workers import Workers, worker_count
 from longcarry.data.writer import index_of
@@ -34,6 +36,7 @@ class Reading(NamedTuple):
     field: str
     is_text: bool
     windows: bool
+    is_stated: bool  # whether the user said that it is text or ids
 
 
 class Indexed(BaseModel):
@@ -86,8 +89,8 @@ class ForeignCorpus(Corpus):
 
 
 def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokenizer_name: str | None) -> Corpus:
-    choice, first = first_documents(tars, source.member, source.field)
-    arrays = [document for document in first if not isinstance(document, str)]
+    choice, first = choose_members(tars, source.member, source.field)
+    arrays = _first_arrays(tars, choice, source.field) if first and _holds_ids(first, source) else []
     if not (stated := source.tokenizer or tokenizer_name):
         what = "token ids, and no manifest says whose" if arrays else "text"
         raise UserError(f"the shards in {name} hold {what}; name the tokenizer with data.tokenizer, or --tokenizer")
@@ -95,7 +98,7 @@ def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokeni
         raise UserError(f"`windows` is for token ids, and the shards in {name} hold text")
     tokenizer = load_tokenizer(stated, source.eos)
     windows = _are_windows(arrays, tokenizer.eos_id) if source.windows is None else source.windows
-    reading = Reading(choice, source.field, not arrays, windows)
+    reading = Reading(choice, source.field, not arrays, windows, source.ids is not None)
     indexed = _indexes(tars, reading, tokenizer)
     if not (shards := {tar.path: one.shard for tar, one in zip(tars, indexed, strict=True) if one.shard}):
         raise UserError(f"the shards in {name} hold only empty documents")
@@ -109,25 +112,39 @@ def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokeni
     return corpus
 
 
+def _holds_ids(first: Record, source: Source) -> bool:
+    """Arrays are token ids. Text is prose, unless the source says that it is printed ids."""
+    document = decode(first, source.field)
+    if not isinstance(document, str):
+        if source.ids is False:
+            raise UserError(f"{first.where}: holds token ids, not text; leave out --no-ids, or the source's `ids`")
+        return True
+    if source.ids is None:
+        refuse_printed_ids(document, first.where)  # now, so that the user is not first asked for a tokenizer for text
+    elif source.ids:
+        decode_ids(first, source.field)  # which refuses prose
+    return bool(source.ids)
+
+
+def _first_arrays(tars: list[File], choice: Choice, field: str) -> list[np.ndarray]:
+    arrays = []
+    for record in first_records(tars, choice):
+        with suppress(BadRecord):  # the indexing reports it, if it is a sample's document
+            arrays.append(decode_ids(record, field))
+    return arrays
+
+
 def _are_windows(arrays: list[np.ndarray], eos: int) -> bool:
     """Documents have no EOS inside, and are of one length only when padded."""
     arrays = [ids for ids in arrays if len(ids)]
     one_length = len(arrays) > 1 and len({len(ids) for ids in arrays}) == 1
     padded = 2 * sum(int(ids[-1]) == eos for ids in arrays) > len(arrays)
-    return (one_length and not padded) or any((_trimmed(ids, eos) == eos).any() for ids in arrays)
-
-
-def _trimmed(ids: np.ndarray, eos: int) -> np.ndarray:
-    if len(ids) and eos in (int(ids[0]), int(ids[-1])):
-        body = np.flatnonzero(ids != eos)
-        return ids[body[0] : body[-1] + 1] if len(body) else ids[:0]
-    return ids
+    return (one_length and not padded) or any((without_outer_eos(ids, eos) == eos).any() for ids in arrays)
 
 
 def _ids(record: Record, reading: Reading, eos: int) -> np.ndarray:
-    if isinstance(ids := decode(record, reading.field), str):
-        raise BadRecord(f"{record.where}: holds text, where other samples hold token ids")
-    return ids if reading.windows else _trimmed(ids, eos)
+    ids = decode_ids(record, reading.field)
+    return ids if reading.windows else without_outer_eos(ids, eos)
 
 
 def _indexes(tars: list[File], reading: Reading, tokenizer: Tokenizer) -> list[Indexed]:
@@ -164,6 +181,8 @@ def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> I
     counter, copy_path = _Counter(reading, tokenizer), stem.with_suffix(".members")
     with writing(copy_path) if tar.compression else nullcontext() as copy:
         for *_, offset, record in documents_in(tar, reading.choice, reading.field):
+            if not tokens and reading.is_text and not reading.is_stated:
+                refuse_printed_ids(decode_text(record, reading.field), record.where)
             if count := counter.count(record):
                 tokens += count
                 # With the count mixed in, the CRC also tells of damage to that.
@@ -191,11 +210,10 @@ class _Counter:
     def count(self, record: Record) -> int:
         if self.reading.is_text:
             return self._estimate(text) + 1 if (text := decode_text(record, self.reading.field)).strip() else 0
-        eos, size = self.tokenizer.eos_id, self.tokenizer.vocab_size
+        eos = self.tokenizer.eos_id
         if not len(ids := _ids(record, self.reading, eos)):
             return 0
-        if wrong := [one for one in (int(ids.min()), int(ids.max())) if not 0 <= one < size]:
-            raise BadRecord(f"{record.where}: holds the id {wrong[0]}, and {self.tokenizer.name} has {size} tokens")
+        require_known_ids(ids, self.tokenizer, record.where)
         self.has_eos |= bool((ids == eos).any())
         if self.has_eos and not self.reading.windows:
             raise BadRecord(f"{record.where}: has an EOS inside, so it is no one document; set the source's `windows`")

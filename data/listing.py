@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -95,14 +96,28 @@ def _remote(pattern: str) -> list[File]:
 
     protocol, _, path = pattern.partition("://")
     root = re.sub(r"/[^/]*[*\[].*", "", path)
+    if any("**" in part and part != "**" for part in path.split("/")):
+        raise UserError(f"{pattern}: ** stands for any folders, and only between slashes; write **/*.jsonl, for one")
+    if protocol.startswith("http"):
+        if "*" in path:
+            raise UserError(f"{pattern}: a web server lists no files; name them, as in shard-{{000..127}}.tar")
+        return [_named(pattern)]
     try:
-        if protocol.startswith("http"):
-            if "*" in path:
-                raise UserError(f"{pattern}: a web server lists no files; name them, as in shard-{{000..127}}.tar")
-            return [File.at(pattern)]
         listing = remote.ask(pattern, lambda system: system.find(f"{protocol}://{root}", detail=True))
+    except remote.Forbidden as error:
+        if root == path:  # to read an object takes no permission to list its bucket
+            with suppress(NoMatch):
+                return [_named(pattern)]
+        raise NoMatch(f"{error}. If they may read but not list, name the files, as in part-{{0..7}}.jsonl") from None
     except remote.Unavailable as error:
         raise NoMatch(str(error)) from None
     wanted = re.compile(f"{glob_translate(path)}|{glob_translate(f'{path}/**')}")
     visible = (name for name in listing if "/." not in name[len(root) :] and not name.endswith("/"))
     return [File.described(f"{protocol}://{name}", listing[name]) for name in visible if wanted.match(name)]
+
+
+def _named(url: str) -> File:
+    try:
+        return File.at(url)
+    except remote.Unavailable as error:
+        raise NoMatch(str(error)) from None

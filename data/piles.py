@@ -14,8 +14,9 @@ import numpy as np
 from pydantic import BaseModel
 
 from longcarry.data.manifest import TOKEN, Shard
-from longcarry.data.records import BadRecord, Record, decode_text
+from longcarry.data.records import BadRecord, Record, decode_ids, decode_text, without_outer_eos
 from longcarry.data.storage import publish
+from longcarry.data.token_files import IDS, require_known_ids
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.writer import SHARD_TOKENS, ShardWriter
 
@@ -33,6 +34,12 @@ class Settings(NamedTuple):
     shuffle: bool = False
     held_out: float = 0.0
     seed: int = 0
+    ids: bool | None = None  # whether the records hold token ids; None if the user has not said
+
+    @property
+    def identity(self) -> tuple:
+        """What a folder of shards records of them. Text gives the same shards whether or not it is said to be text."""
+        return tuple(self) if self.ids else self[:-1]
 
 
 class Pile(BaseModel):
@@ -41,6 +48,33 @@ class Pile(BaseModel):
     is_last: bool = False  # of its part of the input
     train: list[Shard] = []
     validation: list[Shard] = []
+
+
+def ids_of_records(tokenizer: Tokenizer, settings: Settings, records: list[Record]) -> list[bytes | BadRecord | None]:
+    """As `tokenise_records`, where some records may hold their ids already."""
+    texts = [] if settings.ids else [record for record in records if record.kind != IDS]
+    tokenised = iter(tokenise_records(tokenizer, settings.field, texts))
+    dtype = tokenizer.encode([""])[0].dtype
+    return [
+        _given_ids(record, settings.field, tokenizer, dtype) if settings.ids or record.kind == IDS else next(tokenised)
+        for record in records
+    ]
+
+
+def _given_ids(record: Record, field: str, tokenizer: Tokenizer, dtype: np.dtype) -> bytes | BadRecord | None:
+    if record.kind == IDS:
+        return np.frombuffer(record.data, TOKEN).astype(dtype).tobytes()
+    try:
+        ids = without_outer_eos(decode_ids(record, field), tokenizer.eos_id)
+    except BadRecord as error:
+        return error
+    require_known_ids(ids, tokenizer, record.where)
+    if (ids == tokenizer.eos_id).any():
+        return BadRecord(
+            f"{record.where}: has an EOS inside, so it is no one document. "
+            "If the records are packed windows, shard the documents that they were cut from"
+        )
+    return ids.astype(dtype).tobytes() or None
 
 
 def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) -> list[bytes | BadRecord | None]:

@@ -4,13 +4,14 @@ import gzip
 import io
 import json
 import zlib
-from collections.abc import Collection
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from longcarry.configs.errors import UserError
+from longcarry.data.fields import is_ids, other_fields, value_of
+from longcarry.data.printed import parse_printed_ids
 
 MAX_BYTES = 2**28
 TOO_LONG = f"is over the limit of {MAX_BYTES // 2**20} MiB a document; split it"
@@ -22,7 +23,7 @@ class BadRecord(UserError):
 
 class Record(NamedTuple):
     where: str
-    kind: str  # txt, json, npy, each perhaps with .gz; line; cell; or fault, whose data says what is wrong
+    kind: str  # txt, json, npy, each perhaps with .gz; line; cell; ids; or fault, whose data says what is wrong
     data: bytes
 
     @classmethod
@@ -58,12 +59,24 @@ def decode(record: Record, field: str) -> str | np.ndarray:
 
 def decode_text(record: Record, field: str) -> str:
     if not isinstance(text := decode(record, field), str):
-        raise BadRecord(f"{record.where}: holds token ids, not text; data.train takes tars of those as they are")
+        raise BadRecord(f"{record.where}: holds token ids, where text is expected")
     return text
 
 
-def no_field(field: str, fields: Collection[str]) -> str:
-    return f"no field {field!r}; choose one of {list(fields)} with --field, or a source's `field`"
+def decode_ids(record: Record, field: str) -> np.ndarray:
+    """For a record that is known to hold token ids, which may have been printed as text."""
+    document = decode(record, field)
+    try:
+        return parse_printed_ids(document) if isinstance(document, str) else document
+    except ValueError as error:
+        raise BadRecord(f"{record.where}: {error}") from None
+
+
+def without_outer_eos(ids: np.ndarray, eos: int) -> np.ndarray:
+    if len(ids) and eos in (int(ids[0]), int(ids[-1])):
+        body = np.flatnonzero(ids != eos)
+        return ids[body[0] : body[-1] + 1] if len(body) else ids[:0]
+    return ids
 
 
 def _gunzip(data: bytes) -> bytes:
@@ -82,16 +95,19 @@ def _from_json(text: str, field: str, is_line: bool) -> str | np.ndarray:
         value: Any = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"not JSON ({error.msg}){hint}") from None
-    if isinstance(value, dict):
-        if field not in value:
-            raise ValueError(no_field(field, value))
-        value = value[field]
-    elif is_line:
+    whole = value
+    if isinstance(whole, dict):
+        try:
+            value = value_of(whole, field)
+        except KeyError:
+            raise ValueError(f"no field {field!r}; {other_fields(whole)}") from None
+    elif is_line and not is_ids(value):
         raise ValueError(f"not a JSON object{hint}")
-    if isinstance(value, list) and set(map(type, value)) <= {int} and (ids := np.array(value)).dtype != object:
+    if is_ids(value) and (ids := np.array(value)).dtype != object:
         return ids.astype(np.int64)
     if not isinstance(value, str):
-        raise ValueError(f"holds {json.dumps(value)[:40]}, not text")
+        advice = f"; {other_fields(whole)}" if isinstance(whole, dict) and isinstance(value, dict | list) else ""
+        raise ValueError(f"holds {json.dumps(value)[:40]}, not text{advice}")
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -99,10 +115,20 @@ def _from_json(text: str, field: str, is_line: bool) -> str | np.ndarray:
     return value
 
 
+class NpyHeader(NamedTuple):
+    size: int  # in bytes
+    ids: int
+    dtype: np.dtype
+
+
+def npy_header(start: bytes) -> NpyHeader:
+    wide = start[6:7] > b"\1"
+    size = 10 + 2 * wide + int.from_bytes(start[8 : 10 + 2 * wide], "little")
+    return NpyHeader(size, *_npy_header(start[: min(size, 1024)]))
+
+
 def _from_npy(data: bytes) -> np.ndarray:
-    wide = data[6:7] > b"\1"
-    begin = 10 + 2 * wide + int.from_bytes(data[8 : 10 + 2 * wide], "little")
-    count, dtype = _npy_header(data[: min(begin, 1024)])
+    begin, count, dtype = npy_header(data)
     if len(data) != begin + count * dtype.itemsize:
         raise ValueError(f"is damaged: its size does not fit its {count} ids")
     return np.frombuffer(data, dtype, count, begin)

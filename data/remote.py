@@ -23,6 +23,10 @@ class Unavailable(UserError):
     """The server says that there is no such file, or none for us: many answer both alike."""
 
 
+class Forbidden(Unavailable):
+    pass
+
+
 def fetch(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     options = {"cache_type": "none"} if url.startswith("hf:") else {}  # or it reads 5 MB ahead
     data = ask(url, lambda system: system.cat_file(url, start=start, end=stop, **options))
@@ -55,7 +59,10 @@ async def _first_byte(system: Any, url: str) -> dict[str, Any]:
 def ask(url: str, request: Callable[[Any], T]) -> T:
     """`request` gets the URL's file system, and is repeated through an outage."""
     system, wait = _file_system(url.partition("://")[0]), FIRST_WAIT
-    patience = float(os.environ.get("LONGCARRY_RETRY_SECONDS", RETRY_SECONDS))
+    try:
+        patience = float(os.environ.get("LONGCARRY_RETRY_SECONDS") or RETRY_SECONDS)
+    except ValueError:
+        raise UserError("LONGCARRY_RETRY_SECONDS must be a number of seconds, such as 600") from None
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -80,7 +87,7 @@ def _passing_fault(url: str, error: BaseException) -> str:
     if status == 404 or (not status and isinstance(root, FileNotFoundError)):
         raise Unavailable(f"{url} does not exist") from None
     if status in (401, 403) or "Credentials" in fault:
-        raise Unavailable(f"no access to {url} ({fault}); check the address and your credentials") from None
+        raise Forbidden(f"no access to {url} ({fault}); check the address and your credentials") from None
     if (400 <= status < 500 and status not in (408, 429)) if status else isinstance(root, ValueError):
         raise UserError(f"cannot read {url}: {fault}") from None
     return fault

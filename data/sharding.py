@@ -19,12 +19,13 @@ from tqdm import tqdm
 
 from longcarry.configs.errors import UserError
 from longcarry.data.bpe import train_bpe
-from longcarry.data.documents import read_records
+from longcarry.data.documents import records_to_shard
+from longcarry.data.inputs import identities
 from longcarry.data.manifest import MANIFEST, UNFINISHED, Manifest, Shard
-from longcarry.data.piles import Outcome, Pile, Settings, tokenise_records, write_pile
+from longcarry.data.piles import Outcome, Pile, Settings, ids_of_records, write_pile
 from longcarry.data.records import BadRecord, Record
 from longcarry.data.shuffle import permutation
-from longcarry.data.storage import File, digest, write_whole
+from longcarry.data.storage import File, digest, remove_partial_files, write_whole
 from longcarry.data.tokenizer import SETTINGS, SPEC, Tokenizer, from_files
 from longcarry.data.workers import Workers, worker_count
 from longcarry.data.writer import NO_DOCUMENT, require_empty, write_manifest
@@ -61,7 +62,8 @@ def _names_in(folder: Path) -> set[str]:
 
 def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: int) -> Tokenizer:
     """Trained once, and kept for the same command's next run on the same files."""
-    name, folder = f"bpe-{size}", out / UNFINISHED / f"bpe-{digest(size, settings.field, settings.member, files)}"
+    name = f"bpe-{size}"
+    folder = out / UNFINISHED / f"bpe-{digest(size, settings.field, settings.member, identities(files))}"
     if manifest := Manifest.find(out):
         if manifest.tokenizer.name != name:
             require_empty(out)
@@ -81,9 +83,9 @@ class Job:
         if settings.shuffle:
             files = [files[number] for number in permutation(len(files), f"{settings.seed}/files")]
         self.parts = list(_groups(((file, file.size) for file in files), BYTES_A_TOKEN * settings.shard_tokens))
-        self._way = digest(settings, tokenizer.fingerprint, tokenizer.eos_id)
-        self._options = digest(settings, tokenizer.name) if trained else self._way
-        self._recipe = digest(self._way, files)
+        self._way = digest(settings.identity, tokenizer.fingerprint, tokenizer.eos_id)
+        self._options = digest(settings.identity, tokenizer.name) if trained else self._way
+        self._recipe = digest(self._way, identities(files))
 
     def run(self, task: int, tasks: int, workers: int | None) -> Manifest | None:
         """Write this task's parts. Returns None while other tasks' are missing."""
@@ -99,6 +101,8 @@ class Job:
             return None
         if (manifest := Manifest.find(self.out)) is None or manifest.recipe != self._recipe:
             require_empty(self.out)
+        remove_partial_files(self.out)
+        remove_partial_files(self.out / VALIDATION)
         shutil.rmtree(self.out / UNFINISHED, ignore_errors=True)
         return manifest
 
@@ -116,7 +120,7 @@ class Job:
 
     def _folder(self, part: int) -> Path:
         """Named after the part's files, so that mending one redoes only its part."""
-        return self.out / UNFINISHED / f"{self._options}-{digest(self._way, part, self.parts[part])}"
+        return self.out / UNFINISHED / f"{self._options}-{digest(self._way, part, identities(self.parts[part]))}"
 
     def _piles(self, part: int) -> list[Pile]:
         piles, folder = [], self._folder(part)
@@ -128,7 +132,7 @@ class Job:
     def _write_parts(self, parts: range, worker_limit: int | None) -> None:
         left = [part for part in self.unfinished() if part in parts]
         total, to_do = (sum(file.size for part in some for file in self.parts[part]) for some in (parts, left))
-        function = partial(tokenise_records, self.tokenizer, self.settings.field)
+        function = partial(ids_of_records, self.tokenizer, self.settings)
         terminal = sys.stderr.isatty()  # a job's log gets the bar once a minute
         pace: dict[str, Any] = {
             "delay": 0 if terminal else 60,
@@ -149,9 +153,10 @@ class Job:
                     write_whole(folder / f"pile-{len(piles) - 1}.json", piles[-1].model_dump_json().encode())
 
     def _records(self, part: int, bar: tqdm) -> Iterator[Record]:
+        settings = self.settings
         for file in self.parts[part]:
             end = bar.n + file.size
-            yield from read_records(file, self.settings.field, self.settings.member, bar.update)
+            yield from records_to_shard(file, settings.field, settings.member, settings.ids, self.tokenizer, bar.update)
             bar.update(end - bar.n)  # not every byte is read
 
     def _outcomes(self, records: Iterator[Record], workers: Workers) -> Iterator[Outcome]:

@@ -12,8 +12,8 @@ from longcarry.data.listing import NoMatch, each_once, files_by_pattern
 from longcarry.data.manifest import HOW_TO_SHARD, UNFINISHED, Manifest
 from longcarry.data.storage import File
 
-PATTERN_OR_TAR = re.compile(r"[*{\[]|\.(tar|tgz|tar\.\w+)$")
-UNREADABLE_TAR = re.compile(r"\.(tar\.(xz|lzma|lz4?|lzo|br|z|zip|7z)|txz|tbz2?|tzst)$", re.IGNORECASE)
+PATTERN_OR_TAR = re.compile(r"[*{\[]|\.(tar|tgz|txz|tbz2?|tzst|tar\.\w+)$")
+UNREADABLE_TAR = re.compile(r"\.tar\.(lzma|lz4?|lzo|br|z|zip|7z)$", re.IGNORECASE)
 
 
 def open_source(source: Source, lanes: int, tokenizer: str | None, prepare: bool = True) -> Corpus:
@@ -46,8 +46,8 @@ def _find_tars(name: str, paths: list[str]) -> list[File]:
         for file in files:
             if file.kind != ".tar" and (is_named or UNREADABLE_TAR.search(file.path)):
                 raise UserError(
-                    f"{file.path} is no tar that can be read (.tar, .tgz, .tar.gz, .tar.zst or .tar.bz2); "
-                    "leave it out, repack it, or make shards of it with `longcarry shard`"
+                    f"{file.path} is no tar that can be read (.tar, .tar.gz, .tar.zst, .tar.bz2 or .tar.xz); "
+                    "leave it out, or unpack it and make shards of its documents with `longcarry shard`"
                 )
     return tars
 

@@ -12,16 +12,17 @@ from typing import IO, Any, NamedTuple
 
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
-from longcarry.data import remote
+from longcarry.data import compression, remote
 
 BLOCK = 2**22  # bytes in one read
-COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+LFS_POINTER = b"version https://git-lfs"
 
 
 class File(NamedTuple):
     path: str  # or URL
     size: int
     version: str  # changes when the file does
+    format: str | None = None  # where the user gave one; or else the name tells it
 
     @classmethod
     def at(cls, path: str) -> "File":
@@ -36,13 +37,15 @@ class File(NamedTuple):
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSIONS.get(Path(self.path).suffix.lower())
+        return compression.BY_SUFFIX.get(Path(self.path).suffix.lower())
 
     @property
     def kind(self) -> str:
         """The suffix, or the one before that of a compression."""
         path = Path(self.path.lower())
-        return ".tar" if path.suffix == ".tgz" else (path.with_suffix("") if self.compression else path).suffix
+        if path.suffix in compression.TAR_SUFFIXES:
+            return ".tar"
+        return (path.with_suffix("") if self.compression else path).suffix
 
 
 def read_whole(path: str) -> bytes:
@@ -86,7 +89,7 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator[IO[bytes]]:
+def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator[io.BufferedReader]:
     """The file's contents, decompressed. `on_read` hears how many stored bytes each read took."""
     import pyarrow
 
@@ -94,8 +97,17 @@ def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator[IO[by
         raise UserError(f"{file.path} is damaged: it has no bytes, not even a {file.compression} header")
     try:
         with io.BufferedReader(_Ranges(file, on_read), min(BLOCK, file.size + 1)) as raw:
-            yield io.BufferedReader(pyarrow.CompressedInputStream(raw, file.compression)) if file.compression else raw
-    except (OSError, pyarrow.ArrowException) as error:
+            if file.size < 1024 and raw.peek().startswith(LFS_POINTER):
+                raise UserError(f"{file.path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
+            if file.compression and not compression.COMPRESSIONS[file.compression].signature.match(raw.peek()):
+                raise UserError(
+                    f"{file.path} is damaged: it has no {file.compression} header. "
+                    "If it is not compressed, take that suffix off its name"
+                )
+            yield compression.decompressed(raw, file.compression) if file.compression else raw
+    except EOFError:
+        raise UserError(f"cannot read {file.path}: Truncated compressed stream") from None  # in pyarrow's words
+    except (OSError, pyarrow.ArrowException, *compression.ERRORS) as error:
         raise UserError(f"cannot read {file.path}: {error}") from None
 
 
@@ -116,6 +128,12 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
         publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that `writing` had open when its process was killed."""
+    for path in folder.glob("." + "[0-9a-f]" * 32):
+        path.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, data: bytes) -> None:

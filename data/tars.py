@@ -6,7 +6,7 @@ The stock reader imports torch, gives no offsets, and takes a cut file for a who
 import re
 import tarfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longcarry.configs.errors import UserError
+from longcarry.data.fields import DEFAULT_FIELD
+from longcarry.data.formats import many_documents_in
 from longcarry.data.records import MAX_BYTES, TOO_LONG, BadRecord, Record, decode
 from longcarry.data.storage import BLOCK, File, opened
 
@@ -24,9 +26,12 @@ ABOUT_THE_TAR = re.compile(
     r"|metadata\.jsonl)$",
     re.IGNORECASE,
 )
-MANY_DOCUMENTS = re.compile(r"\.(jsonl|ndjson|parquet)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE)
+MANY_DOCUMENTS = re.compile(
+    r"\.(jsonl|ndjson|jsonlines|parquet|arrow|csv|tsv|warc|wet)(\.(gz|zstd?|bz2|xz))?$", re.IGNORECASE
+)
 OTHER = "other"  # the kind of a member that is not read
-MEMBERS_TO_JUDGE_BY, BYTES_TO_JUDGE_BY = 256, 2**25
+FIRST_MEMBERS = 256  # in which a document must be found
+FIRST_BYTES = 2**25
 CHOOSE = "choose with --member, or a source's `member`"
 
 
@@ -43,7 +48,7 @@ class Choice(NamedTuple):
 
     pattern: str | None  # the user's
     kind: str
-    unrelated: tuple[str, ...] = ()  # extensions that were found beside documents and never held one, as meta.json
+    extension: str  # of the first document
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -69,6 +74,11 @@ def _split(name: str) -> tuple[str, str]:
 def _kind(extension: str) -> str | None:
     found = re.search(r"(?:^|[.*])((?:txt|text|npy|json)(?:\.gz)?)$", extension)
     return found[1].replace("text", "txt") if found else None
+
+
+def may_have_fields(pattern: str | None) -> bool:
+    """Whether the members that a pattern chooses can be JSON."""
+    return (_kind((pattern or "").lower()) or "json").startswith("json")
 
 
 @contextmanager
@@ -124,32 +134,61 @@ def _members(file: File, pattern: str | None, on_read: Callable[[int], object] =
         raise UserError(f"{file.path} has no {wanted} member, only such as {passed_over}; {CHOOSE}")
 
 
-def first_documents(files: list[File], pattern: str | None, field: str) -> tuple[Choice, list[str | np.ndarray]]:
-    """The members that the first samples have their documents in, and those documents."""
-    found: dict[str, list[str | np.ndarray]] = {}
-    samples, extensions, faults, size = set(), set(), [], 0
+def _first_members(files: list[File], pattern: str | None) -> Iterator[Member]:
     members = (member for file in files for member in _members(file, pattern) if member.record.kind != OTHER)
-    for _, sample, extension, _, record in islice(members, MEMBERS_TO_JUDGE_BY):
-        try:
-            document = decode(record, field)
-            found.setdefault(record.kind, []).append(document)
-            samples.add(sample)
-            extensions.add(extension)
-        except BadRecord as error:
-            faults.append((sample, extension, error))
-        if (size := size + len(record.data)) > BYTES_TO_JUDGE_BY:
+    size = 0
+    for member in islice(members, FIRST_MEMBERS):
+        yield member
+        size += len(member.record.data)
+        if size > FIRST_BYTES:
+            return
+
+
+def choose_members(files: list[File], pattern: str | None, field: str) -> tuple[Choice, Record | None]:
+    """The first sample that has a document decides, and `documents_in` holds the others to it. Also that document."""
+    found: list[tuple[Member, str | np.ndarray]] = []
+    blank = None
+    fault = None
+    for member in _first_members(files, pattern):
+        if found and member.sample != found[0][0].sample:
             break
-    if not found:
-        if faults:
-            raise UserError(f"{faults[0][2]}. If the documents are in other members, {CHOOSE}")
-        return Choice(pattern, "txt"), []
-    kind = max(sorted(found), key=lambda kind: len(found[kind]))
-    for other, documents in found.items():
-        is_common = other != kind and 2 * len(documents) > len(found[kind])
-        if is_common and not all(map(_same, documents, found[kind])):
-            raise UserError(f"{files[0].path}: the documents could be its .{kind} or its .{other} members; {CHOOSE}")
-    unrelated = {extension for sample, extension, _ in faults if sample in samples} - extensions
-    return Choice(pattern, kind, tuple(sorted(unrelated))), found[kind]
+        try:
+            document = decode(member.record, field)
+        except BadRecord as error:
+            fault = fault or error
+            continue
+        if len(document.strip() if isinstance(document, str) else document):
+            found.append((member, document))
+        else:
+            blank = blank or member
+    if not found and not blank:
+        if fault:
+            raise UserError(f"{fault}. If the documents are in other members, {CHOOSE}")
+        return Choice(pattern, "txt", "txt"), None
+    found.sort(key=lambda one: one[0].record.kind)
+    first = found[0][0] if found else blank
+    assert first is not None
+    kind = first.record.kind
+    for other, document in found:
+        if other.record.kind != kind and not _same(document, found[0][1]):
+            raise UserError(
+                f"{files[0].path}: the documents could be its .{kind} or its .{other.record.kind} members; {CHOOSE}"
+            )
+    if not _kind(first.extension) and kind == "txt" and (format := many_documents_in(first.record.data)):
+        raise UserError(
+            f"{first.record.where}: holds many documents; unpack it, for `longcarry shard --format {format}`"
+        )
+    if field != DEFAULT_FIELD and not pattern and not kind.startswith("json"):
+        raise UserError(
+            f"{files[0].path}: its documents are .{kind} members, which have no field {field!r}; "
+            f"leave out the field, or {CHOOSE}"
+        )
+    return Choice(pattern, kind, first.extension), first.record
+
+
+def first_records(files: list[File], choice: Choice) -> Iterator[Record]:
+    """Those among the first members that are of the chosen kind."""
+    return (member.record for member in _first_members(files, choice.pattern) if member.record.kind == choice.kind)
 
 
 def _same(one: str | np.ndarray, other: str | np.ndarray) -> bool:
@@ -176,11 +215,16 @@ def _of_one_kind(file: File, members: Iterator[Member], kind: str) -> Iterator[M
 
 
 def _one_a_sample(file: File, members: Iterator[Member], choice: Choice, field: str) -> Iterator[Member]:
-    _, kind, unrelated = choice
+    kind = choice.kind
     taken: dict[str, str] = {}
     strays: dict[str, str] = {}
+    unread: dict[str, Member] = {}  # by sample: a member that is a bad record, unless a document stands beside it
     for member in members:
-        if member.record.kind in (kind, "fault") and member.extension not in unrelated:
+        is_of_kind = member.record.kind in (kind, "fault")
+        if is_of_kind and member.extension != choice.extension and (fault := _fault(member, field)):
+            if member.sample not in taken and not ABOUT_THE_TAR.search(member.name):
+                unread[member.sample] = member._replace(record=Record.fault(member.record.where, fault))
+        elif is_of_kind:
             if other := taken.get(member.sample):
                 raise UserError(
                     f"{file.path}: the members {other} and {member.name} belong to one sample; "
@@ -188,9 +232,13 @@ def _one_a_sample(file: File, members: Iterator[Member], choice: Choice, field: 
                 )
             taken[member.sample] = member.name
             strays.pop(member.sample, None)
+            unread.pop(member.sample, None)
             yield member
-        elif member.sample not in taken and (not ABOUT_THE_TAR.search(member.name) or _is_document(member, field)):
+        elif member.sample not in taken and (not ABOUT_THE_TAR.search(member.name) or not _fault(member, field)):
             strays[member.sample] = member.name
+    for sample, member in unread.items():
+        strays.pop(sample, None)
+        yield member
     for name in strays.values():
         _require_one_document(file, name)
     if strays:
@@ -200,10 +248,15 @@ def _one_a_sample(file: File, members: Iterator[Member], choice: Choice, field: 
         )
 
 
-def _is_document(member: Member, field: str) -> bool:
-    with suppress(BadRecord):
-        return member.record.kind != OTHER and decode(member.record, field) is not None
-    return False
+def _fault(member: Member, field: str) -> str | None:
+    """Why it is no document, if it is none."""
+    if member.record.kind == OTHER:
+        return "is of a kind that is not read"
+    try:
+        decode(member.record, field)
+    except BadRecord as error:
+        return str(error).removeprefix(f"{member.record.where}: ")
+    return None
 
 
 def check_headers(file: File) -> None:

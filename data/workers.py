@@ -37,7 +37,7 @@ class Workers:
         ahead: deque[tuple[Future, int]] = deque()
         try:
             for item in items:
-                ahead.append((self._pool.submit(_call, item), size(item)))
+                ahead.append((_submit(self._pool, item), size(item)))
                 while max(len(ahead) / ITEMS_AHEAD, sum(held for _, held in ahead) / BYTES_AHEAD) > self._count:
                     yield ahead.popleft()[0].result()
             while ahead:
@@ -50,11 +50,21 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
 
+def _submit(pool: ProcessPoolExecutor, item: Any) -> Future:
+    """A worker that this starts inherits the blocked signal, so that Ctrl-C cannot break into its imports."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        return pool.submit(_call, item)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _start(function: Callable[[Any], Any]) -> None:
     global _function
     _function = function
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -6,6 +6,8 @@ import errno
 import importlib
 import os
 import pkgutil
+import select
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -38,6 +40,30 @@ def script(*first: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        options = _parse(arguments)
+        options.run(options)
+    except UserError as error:
+        sys.exit(f"longcarry: {error}")
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            sys.exit(128 + signal.SIGPIPE)
+        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _reader_has_left() -> bool:
+    """As `| head` does. Any other broken pipe, such as one between ranks, is a fault to show."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR)
+    return bool(outputs.poll(0))
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="longcarry", description="Pretrain language models with recurrent memory.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
@@ -50,13 +76,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse takes no positional argument after an option
         options.overrides = [*options.overrides, *rest]
-    try:
-        options.run(options)
-    except UserError as error:
-        sys.exit(f"longcarry: {error}")
-    except OSError as error:
-        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    return options

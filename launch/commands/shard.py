@@ -1,10 +1,11 @@
-"""Turn text files, JSON Lines, Parquet and tars of text into WebDataset shards of tokens."""
+"""Turn text, JSON, tables, tars and other trainers' token files into WebDataset shards of tokens."""
 
 import argparse
 import re
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
+from longcarry.data.formats import SUFFIXES
 from longcarry.launch.arguments import positive
 
 
@@ -15,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     either("--tokenizer", metavar="NAME", help="a hub name, a folder, or `bytes`")
     either("--train-tokenizer", metavar="SIZE", type=positive, help="train a BPE tokenizer on the input, and use it")
     add("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
-    add("--field", default="text", help="the field or column that holds the text (%(default)s)")
+    add("--format", choices=list(SUFFIXES), metavar="NAME", help="of every input, whatever its name: %(choices)s")
+    add("--field", help="the field or column that holds the text, such as doc.text (text)")
+    add("--ids", action=argparse.BooleanOptionalAction, help="whether the input holds --tokenizer's ids, not text")
     add("--member", metavar="EXTENSION", help="the member of a tar's samples that holds the text, such as txt")
     add("--shuffle", action="store_true", help="shuffle the files, and the documents of each 100 million tokens")
     add("--held-out", metavar="SHARE", type=share, default=0.0, help="of the documents, for DIR/validation: 0.001")
@@ -40,7 +43,7 @@ def task(text: str) -> tuple[int, int]:
 
 def run(options: argparse.Namespace) -> None:
     from longcarry.configs.data import is_url
-    from longcarry.data.documents import input_files
+    from longcarry.data.inputs import input_files, require_options_used
     from longcarry.data.manifest import Manifest
     from longcarry.data.piles import Settings
     from longcarry.data.sharding import VALIDATION, Job, claim, trained_tokenizer
@@ -52,9 +55,12 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("--out is a local folder; upload it afterwards")
     if options.eos and options.train_tokenizer:
         raise UserError("a trained tokenizer's EOS is <|endoftext|>; leave out --eos")
+    if options.ids and options.train_tokenizer:
+        raise UserError("a tokenizer is trained on text, not on token ids; name theirs with --tokenizer")
     out = Path(options.out).expanduser()
-    if not (files := input_files(options.inputs, out)):  # they all lie in it
+    if not (files := input_files(options.inputs, out, options.format)):  # they all lie in it
         require_empty(out)
+    require_options_used(files, options.field, options.member, bool(options.train_tokenizer))
     settings = Settings(**{key: value for key in Settings._fields if (value := getattr(options, key)) is not None})
     named = None if options.train_tokenizer else load_tokenizer(options.tokenizer, options.eos)
     claim(out)

@@ -4,6 +4,7 @@ import tarfile
 from itertools import islice
 
 import numpy as np
+import pytest
 
 from longcarry.configs.data import DataConfig, Source
 from longcarry.data.batches import batches
@@ -56,6 +57,13 @@ def flip(path, offset):
 def shard(out, *inputs, tokenizer="bytes"):
     main(["shard", *map(str, inputs), "--out", str(out), *(["--tokenizer", str(tokenizer)] if tokenizer else [])])
     return out
+
+
+def refusal(out, *inputs, tokenizer="bytes"):
+    """What `longcarry shard` says as it refuses."""
+    with pytest.raises(SystemExit) as leaving:
+        shard(out, *inputs, tokenizer=tokenizer)
+    return str(leaving.value)
 
 
 def opened(path, lanes=2, tokenizer="bytes", **keys):

@@ -179,7 +179,7 @@ def test_member_names(tmp_path, names, member, loaded):
         ([("a.json", "[1, 257]")], "member a.json: holds the id 257, and bytes has 257 tokens"),
         ([("a.npy", npy([-100, 1]))], "holds the id -100"),
         ([("a.json", "[1.5]")], "holds [1.5], not text"),
-        ([("a.json", "[1]"), ("b.json", '"x"')], "member b.json: holds text, where other samples hold token ids"),
+        ([("a.json", "[1]"), ("b.json", '"x"')], "member b.json: holds text, where token ids are expected"),
         ([("a.npy", npy(np.ones((2, 2), int)))], "not one row of token ids"),
         ([("a.npy", npy([1, 2])[:-1])], "member a.npy: is damaged"),
         ([("a.json.gz", gzip.compress(b"[1]", mtime=0)[:-1])], "member a.json.gz: is damaged"),
@@ -210,8 +210,8 @@ def test_chosen_members_are_read_by_their_own_extension_and_must_be_of_one_kind(
 def test_a_named_file_or_a_tar_that_cannot_be_read_is_not_passed_over(tmp_path):
     tar, lines = text_tar(tmp_path / "a.tar", "a"), json_lines(tmp_path / "a.jsonl", "b")
     assert texts(tmp_path) == texts(tmp_path / "a.*") == ["a"]
-    (tmp_path / "b.tar.xz").write_bytes(b"x")
-    for way, name in (([tar, lines], "a.jsonl"), (tmp_path / "a.{tar,jsonl}", "a.jsonl"), (tmp_path, "b.tar.xz")):
+    (tmp_path / "b.tar.lz4").write_bytes(b"x")
+    for way, name in (([tar, lines], "a.jsonl"), (tmp_path / "a.{tar,jsonl}", "a.jsonl"), (tmp_path, "b.tar.lz4")):
         with refused(f"{name} is no tar that can be read"):
             opened(way)
 
@@ -224,6 +224,40 @@ def test_a_saved_source_keeps_its_links_and_its_folder_may_have_any_name(tmp_pat
     monkeypatch.chdir(folder)
     assert texts(pattern) == texts(Source(path=pattern).absolute().path) == ["0", "1"]
     assert texts(Source(path="1.tar").absolute().path) == ["1"]
+
+
+@pytest.mark.parametrize("printed", [str, lambda ids: str(np.array(ids)), lambda ids: " ".join(map(str, ids))])
+def test_printed_ids_are_read_as_the_source_says(tmp_path, printed):
+    prose = text_tar(tmp_path / "a.tar", ["[1]", "prose", "[1, 2, 3, 4]"])
+    lists = [printed(list(text.encode())) for text in numbered(5)]
+    tar = text_tar(tmp_path / "b.tar", [" ", *lists])
+    for path in (tar, [prose, tar]):
+        with refused("b.tar, member 1.txt: looks like printed token ids"):
+            opened(path)
+    assert texts(opened(tar, ids=True)) == texts(shard(tmp_path / "out", tar, "--ids")) == numbered(5)
+    assert texts(opened(tar, ids=False)) == lists
+    assert opened(prose).manifest.fingerprint == opened(prose, ids=False).manifest.fingerprint
+
+
+def test_a_field_is_read_or_refused(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", [("0.txt", "caption"), ("0.json", '{"page": {"body": "all"}}')])
+    with refused("which have no field 'body'"):
+        opened(tar, field="body")
+    assert texts(opened(tar, field="page.body", member="json")) == ["all"]
+    assert texts(opened(tar)) == ["caption"]
+
+
+def test_what_stands_beside_documents_need_not_stand_beside_the_first(tmp_path):
+    document = '{"text": "a"}'
+    members = [("0.text.json", document), ("1.meta.json", "{}"), ("1.text.json", document)]
+    assert texts(opened(write_tar(tmp_path / "a.tar", members))) == ["a", "a"]
+    with refused("member 2.meta.json: no field 'text'"):
+        opened(write_tar(tmp_path / "b.tar", [*members, ("2.meta.json", "{}")]))
+
+
+def test_a_member_of_json_lines_is_not_one_document(tmp_path):
+    with refused("unpack it, for `longcarry shard --format jsonl`"):
+        opened(write_tar(tmp_path / "a.tar", [("AA/wiki_00", '{"text": "a"}\n' * 2)]), member="*")
 
 
 def test_a_link_is_not_passed_over(tmp_path):

@@ -23,7 +23,7 @@ from longcarry.data.batches import pack
 from longcarry.data.lanes import Lane
 from longcarry.data.mixture import Mixture
 from longcarry.launch.cli import main
-from tests.data.support import contents, flip, json_lines, numbered, opened, shard, steps, text_tar, texts
+from tests.data.support import contents, flip, json_lines, numbered, opened, refusal, shard, steps, text_tar, texts
 from tests.launch.ranks import wait_until
 
 ALL = numbered(120)
@@ -34,11 +34,14 @@ class Server:
 
     def __init__(self, application):
         self.application, self.faults, self.requests, self._lock = application, deque(), [], threading.Lock()
+        self.refuses_lists = False
 
     def __call__(self, environ, start_response):
         self.requests.append((environ["REQUEST_METHOD"], environ["PATH_INFO"], environ.get("HTTP_RANGE")))
         with self._lock:
             fault = self.faults.popleft() if self.faults else None
+        if self.refuses_lists and "list-type" in environ["QUERY_STRING"]:
+            fault = 403
         if isinstance(fault, int):
             return Response(status=fault)(environ, start_response)
         if fault == "no ranges":
@@ -187,6 +190,20 @@ def test_a_bucket_is_listed_and_a_web_server_is_not(s3, web):
     assert texts(opened("s3://bucket/*/0.tar")) == ALL[:60]
     with pytest.raises(UserError, match="a web server lists no files"):
         opened(f"{web.url}/tars/*.tar")
+
+
+def test_named_objects_need_no_permission_to_list(s3, tmp_path, monkeypatch):
+    listed = contents(shard(tmp_path / "listed", "s3://bucket/raw/*"))
+    monkeypatch.setattr(s3, "refuses_lists", True)
+    assert "name the files" in refusal(tmp_path / "named", "s3://bucket/raw/*")
+    assert contents(shard(tmp_path / "named", "s3://bucket/raw/{a.jsonl,b.parquet}")) == listed
+    assert texts(opened("s3://bucket/tars/{0.tar,1.tar.gz}")) == ALL
+    assert opened("s3://bucket/ours").manifest.documents == len(ALL)
+
+
+def test_a_glob_that_fsspec_cannot_take_is_refused_with_one_that_it_can(s3, tmp_path):
+    assert "write **/*.jsonl" in refusal(tmp_path, "s3://bucket/**.jsonl")
+    assert texts(shard(tmp_path, "s3://bucket/**/*.jsonl")) == ALL
 
 
 def test_a_server_without_ranges_is_refused(web):

@@ -115,7 +115,7 @@ def test_after_a_bad_record_the_work_is_kept_whether_it_is_mended_or_skipped(tmp
     printed = capsys.readouterr()
     assert "2 bad records skipped" in printed.out and "5.jsonl, line 32: holds 1, not text" in printed.err
     (files / "5.jsonl").write_text(good)
-    with mock.patch.object(sharding, "read_records", side_effect=sharding.read_records) as reads:
+    with mock.patch.object(sharding, "records_to_shard", side_effect=sharding.records_to_shard) as reads:
         assert texts(shard(tmp_path / "mended", files, "--shard-tokens=500")) == ALL
     assert [Path(call.args[0].path).name for call in reads.call_args_list] == ["5.jsonl"]
     assert [Manifest.read(tmp_path / out).skipped for out in ("skipped", "mended")] == [2, 0]
