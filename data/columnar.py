@@ -83,12 +83,17 @@ def _rows(batches: Iterable[Any], path: str, field: str) -> Iterator[Record]:
 
 
 def _cells(batch: Any, field: str) -> Iterator[bytes | list[int] | None]:
-    table = pyarrow.Table.from_batches([batch])
-    while field not in table.column_names:
-        table = table.flatten()  # which names a struct's fields as `doc.text`
-    column = table.column(table.column_names.index(field))
-    if _is_text(column.type):
-        column = column.cast(pyarrow.large_binary())  # so that bad UTF-8 spoils only its own row
+    if field in batch.schema.names:
+        column = batch.column(batch.schema.names.index(field))
+    else:
+        table = pyarrow.Table.from_batches([batch])
+        while field not in table.column_names:
+            table = table.flatten()  # which names a struct's fields as `doc.text`
+        column = table.column(field).combine_chunks()
+    if column.type == pyarrow.string():  # as bytes, so that bad UTF-8 spoils only its own row
+        column = column.view(pyarrow.binary())  # a cast would first load all of pyarrow.compute
+    elif _is_text(column.type):
+        column = column.cast(pyarrow.large_binary())
     column.validate(full=True)  # Arrow files have no checksums, and a damaged offset would be followed
     for first in range(0, len(column), ROWS_AT_ONCE):
         yield from column.slice(first, ROWS_AT_ONCE).to_pylist()

@@ -52,21 +52,23 @@ def delimited_rows(stream: IO[bytes], path: str, field: str, format: str) -> Ite
 def _dialect(header: str, format: str) -> dict[str, Any]:
     if format == "plain-tsv":
         return {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-    if format == "tsv":
-        return {"delimiter": "\t"}
     outside_quotes = "".join(header.split('"')[::2])
     delimiter = max(DELIMITERS, key=outside_quotes.count)
+    if format == "tsv" and ("\t" in header or delimiter not in outside_quotes):
+        return {"delimiter": "\t"}
     is_spaced = 0 < outside_quotes.count(delimiter) == outside_quotes.count(f"{delimiter} ")
     return {"delimiter": delimiter, "skipinitialspace": is_spaced}
 
 
 def _column(names: list[str], field: str, path: str) -> int:
-    if field not in names:
+    found = [column for column, name in enumerate(names) if name == field]
+    found = found or [column for column, name in enumerate(names) if name.lower() == field.lower()]
+    if not found:
         choices = choose_among([name[:80] for name in names if name])
         raise UserError(
-            f"{path}: no field {field!r}; {choices}. The first line must name the columns: "
-            "remove any title above it, or add one if it is missing"
+            f"{path}: no field {field!r}. The first line must name the columns, so remove any title above it, "
+            f"or add it if it is missing; if it does name them, {choices}"
         )
-    if names.count(field) > 1:
-        raise UserError(f"{path}: {names.count(field)} columns are named {field!r}; rename the others")
-    return names.index(field)
+    if len(found) > 1:
+        raise UserError(f"{path}: {len(found)} columns are named {field!r}; rename the others")
+    return found[0]

@@ -109,7 +109,10 @@ def _whole(stream: IO[bytes], file: File) -> Record:
             f"{file.path} is named as text, and looks like many documents. "
             f"Pass --format {format} to read each, or --format text to take the file as one"
         )
-    if file.size > MAX_BYTES or len(data := start + stream.read(max(0, MAX_BYTES + 1 - len(start)))) > MAX_BYTES:
+    data = start
+    if len(start) == BLOCK and file.size <= MAX_BYTES:
+        data += stream.read(MAX_BYTES + 1 - BLOCK)
+    if max(file.size, len(data)) > MAX_BYTES:
         return Record.fault(file.path, f"{TOO_LONG}, or pass --format lines if each line is one")
     return Record(file.path, "txt", data)
 

@@ -27,7 +27,7 @@ PART_OF_SPLIT = re.compile(r"(-\d+-of-\d+)?\.arrow$")
 
 def input_files(inputs: Sequence[str], out: Path, format: str | None = None) -> list[File]:
     """The inputs' files, without the command's own output, and without those that only describe others."""
-    inside = f"{out.resolve()}/"
+    inside = f"{real_path(str(out))}/"
     format = "jsonl" if format == "json" else format
     groups = {}
     for pattern, found in files_by_pattern(inputs).items():

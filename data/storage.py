@@ -37,15 +37,21 @@ class File(NamedTuple):
 
     @property
     def compression(self) -> str | None:
-        return compression.BY_SUFFIX.get(Path(self.path).suffix.lower())
+        return compression.BY_SUFFIX.get(_split_suffix(self.path)[1].lower())
 
     @property
     def kind(self) -> str:
         """The suffix, or the one before that of a compression."""
-        path = Path(self.path.lower())
-        if path.suffix in compression.TAR_SUFFIXES:
+        stem, suffix = _split_suffix(self.path.lower())
+        if suffix in compression.TAR_SUFFIXES:
             return ".tar"
-        return (path.with_suffix("") if self.compression else path).suffix
+        return _split_suffix(stem)[1] if suffix in compression.BY_SUFFIX else suffix
+
+
+def _split_suffix(path: str) -> tuple[str, str]:
+    """As `Path.suffix` has it. A Path takes longer to build than a small file to read."""
+    dot = path.rfind(".")
+    return (path[:dot], path[dot:]) if dot > path.rfind("/") + 1 else (path, "")
 
 
 def read_whole(path: str) -> bytes:
@@ -89,7 +95,7 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator[io.BufferedReader]:
+def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator["io.BufferedReader[Any]"]:
     """The file's contents, decompressed. `on_read` hears how many stored bytes each read took."""
     import pyarrow
 

@@ -5,6 +5,7 @@ The stock reader imports torch, gives no offsets, and takes a cut file for a who
 
 import re
 import tarfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -49,6 +50,7 @@ class Choice(NamedTuple):
     pattern: str | None  # the user's
     kind: str
     extension: str  # of the first document
+    unrelated: tuple[str, ...] = ()  # of the members beside it that hold none, as meta.json
 
 
 class _StrictHeader(tarfile.TarInfo):
@@ -148,24 +150,27 @@ def choose_members(files: list[File], pattern: str | None, field: str) -> tuple[
     """The first sample that has a document decides, and `documents_in` holds the others to it. Also that document."""
     found: list[tuple[Member, str | np.ndarray]] = []
     blank = None
-    fault = None
+    faults: list[tuple[Member, BadRecord]] = []
+    extensions: Counter[str] = Counter()
     for member in _first_members(files, pattern):
+        extensions[member.extension] += 1
         if found and member.sample != found[0][0].sample:
-            break
+            continue
         try:
             document = decode(member.record, field)
         except BadRecord as error:
-            fault = fault or error
+            faults.append((member, error))
             continue
         if len(document.strip() if isinstance(document, str) else document):
             found.append((member, document))
         else:
             blank = blank or member
     if not found and not blank:
-        if fault:
-            raise UserError(f"{fault}. If the documents are in other members, {CHOOSE}")
+        if faults:
+            raise UserError(f"{faults[0][1]}. If the documents are in other members, {CHOOSE}")
         return Choice(pattern, "txt", "txt"), None
-    found.sort(key=lambda one: one[0].record.kind)
+    # A sample may hold one document in two forms. The form that more samples have is taken.
+    found.sort(key=lambda one: (-extensions[one[0].extension], one[0].record.kind))
     first = found[0][0] if found else blank
     assert first is not None
     kind = first.record.kind
@@ -183,7 +188,8 @@ def choose_members(files: list[File], pattern: str | None, field: str) -> tuple[
             f"{files[0].path}: its documents are .{kind} members, which have no field {field!r}; "
             f"leave out the field, or {CHOOSE}"
         )
-    return Choice(pattern, kind, first.extension), first.record
+    unrelated = sorted(member.extension for member, _ in faults if member.sample == first.sample)
+    return Choice(pattern, kind, first.extension, tuple(unrelated)), first.record
 
 
 def first_records(files: list[File], choice: Choice) -> Iterator[Record]:
@@ -220,7 +226,7 @@ def _one_a_sample(file: File, members: Iterator[Member], choice: Choice, field: 
     strays: dict[str, str] = {}
     unread: dict[str, Member] = {}  # by sample: a member that is a bad record, unless a document stands beside it
     for member in members:
-        is_of_kind = member.record.kind in (kind, "fault")
+        is_of_kind = member.record.kind in (kind, "fault") and member.extension not in choice.unrelated
         if is_of_kind and member.extension != choice.extension and (fault := _fault(member, field)):
             if member.sample not in taken and not ABOUT_THE_TAR.search(member.name):
                 unread[member.sample] = member._replace(record=Record.fault(member.record.where, fault))

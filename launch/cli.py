@@ -4,6 +4,7 @@ import argparse
 import atexit
 import errno
 import importlib
+import io
 import os
 import pkgutil
 import select
@@ -21,6 +22,8 @@ def script(*first: str) -> None:
     A collective's thread that still lets go of a tensor then would abort, and a job that has saved would look crashed.
     """
     status = 1
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a document, or a file's name, need not suit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     @atexit.register  # first, so that it runs last
     def end() -> None:
@@ -51,6 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
+    except RuntimeError as error:
+        if "home directory" not in str(error):  # which is how pathlib refuses ~data, wherever a path is expanded
+            raise
+        sys.exit("longcarry: a path begins with ~NAME, and there is no such user; ~/NAME lies in your home folder")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

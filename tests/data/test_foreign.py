@@ -173,6 +173,7 @@ def test_member_names(tmp_path, names, member, loaded):
         ([("a.b.txt", "x"), ("b.txt", "x"), ("a.c.txt", "x")], "the members a.b.txt and a.c.txt belong to one sample"),
         ([("a.txt", "x"), ("b.txt", "x"), ("c.json", '{"text": "x"}')], "the member c.json would be left out"),
         ([("a.txt", "x"), ("a.npy", npy([1, 2]))], "could be its .npy or its .txt members"),
+        ([("a.npy", npy([1])), ("b.npy", npy([1])), ("a.txt", "x")], "could be its .npy or its .txt members"),
         ([("a.jpg", "x")], "has no .txt, .json, .json.gz or .npy member, only such as a.jpg"),
         ([("a.json", '{"body": "x"}')], "member a.json: no field 'text'; choose one of ['body']"),
         ([("a.txt", "x"), ("b.txt", b"\xff")], "member b.txt: is not UTF-8"),

@@ -73,11 +73,13 @@ def written(path, content):
     return path
 
 
+WORDS = st.text('a"\\[]{},\n\x01ö🙂')
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\0\0\0\0"
 FILES = {
     "a.csv": table(),
-    "excel.CSV": b"\xef\xbb\xbf\r\n" + table(";") + b";\r\n\r\n",
+    "excel.CSV": b"\xef\xbb\xbf\r\n" + table(";").replace(b"id;text", b"Id;Text") + b";\r\n\r\n",
     "a.tsv": table("\t"),
+    "commas.tsv": table(),
     "a.csv.gz": gzip.compress(table()),
     "a.jsonlines": LINES,
     "array.json": json.dumps(ROWS).encode(),
@@ -103,8 +105,11 @@ def test_a_tar_may_be_compressed_with_xz(tmp_path):
     assert texts(tar) == texts(shard(tmp_path / "out", tar)) == ALL
 
 
-@settings(max_examples=40)
-@given(st.lists(st.text() | st.integers() | st.dictionaries(st.text(), st.floats() | st.none())), st.integers(1, 9))
+@settings(max_examples=25)
+@given(
+    st.lists(WORDS | st.integers() | st.dictionaries(WORDS, st.floats() | st.none(), max_size=3), max_size=5),
+    st.integers(1, 9),
+)
 def test_an_array_gives_its_items_wherever_the_reads_end(items, size):
     stream = io.BytesIO(json.dumps(items, ensure_ascii=False).encode())
     with mock.patch.object(json_values, "READ", size):

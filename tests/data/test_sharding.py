@@ -162,3 +162,11 @@ def test_a_long_text_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatc
     encoded = [ids.tolist() for ids in tokenizer.encode(some)]
     assert [encoded[n] for n in (0, 1, 3)] == [library.encode(some[n]).ids for n in (0, 1, 3)]
     assert tokenizer.decode(encoded[2]).count("a") == 5000
+
+
+def test_a_file_that_a_kill_left_half_written_is_cleared_away(tmp_path, files):
+    out = tmp_path / "out"
+    with mock.patch.object(sharding, "write_manifest", side_effect=KeyboardInterrupt), pytest.raises(SystemExit):
+        shard(out, files)
+    (out / f".{'0f' * 16}").write_text('{"format": "longc')
+    assert contents(shard(out, files)) == contents(shard(tmp_path / "whole", files))
