@@ -28,14 +28,19 @@ def parquet_rows(stream: io.BufferedReader, file: File, field: str) -> Iterator[
 
 def arrow_rows(stream: io.BufferedReader, file: File, field: str) -> Iterator[Record]:
     """`datasets` writes Arrow's stream format, and Feather is its file format."""
-    if stream.peek().startswith(b"ARROW1"):
-        _require_unpacked(file)
-        reader = pyarrow.ipc.open_file(stream)
-        batches = map(reader.get_batch, range(reader.num_record_batches))
-    else:
-        reader = batches = pyarrow.ipc.open_stream(stream)
-    _require_field(reader.schema, field, file.path)
-    yield from _rows(batches, file.path, field)
+    try:
+        if stream.peek().startswith(b"ARROW1"):
+            _require_unpacked(file)
+            reader = pyarrow.ipc.open_file(stream)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            reader = batches = pyarrow.ipc.open_stream(stream)
+        _require_field(reader.schema, field, file.path)
+        yield from _rows(batches, file.path, field)
+    except UnicodeDecodeError:
+        raise UserError(f"{file.path} is damaged: a column's name is not UTF-8") from None
+    except MemoryError:
+        raise UserError(f"{file.path} is damaged, or has a batch that does not fit in memory") from None
 
 
 def _require_unpacked(file: File) -> None:

@@ -22,6 +22,7 @@ NOT_READ = {
     **dict.fromkeys([".xls", ".xlsx", ".ods"], "save it as CSV, in UTF-8"),
 }
 DATASETS_RECORDS = {"dataset_info.json", "state.json", "dataset_dict.json"}
+HELD_OUT_TOKENS = re.compile(r"(^|[/_])val(_\d+)?\.(bin|npy)$")  # as nanoGPT and llm.c name them
 PART_OF_SPLIT = re.compile(r"(-\d+-of-\d+)?\.arrow$")
 
 
@@ -38,6 +39,7 @@ def input_files(inputs: Sequence[str], out: Path, format: str | None = None) -> 
     for pattern, files in groups.items():
         _refuse_several_splits(pattern, files)
         groups[pattern] = [file for file in files if file.path not in companions]
+        _refuse_held_out_tokens(pattern, groups[pattern])
         _refuse_strays(pattern, groups[pattern], format)
     files = each_once(groups.values())
     _refuse_unknown(files)
@@ -96,6 +98,13 @@ def _refuse_several_splits(pattern: str, files: list[File]) -> None:
     if len(globs) > 1:
         choices = _some([shlex.quote(glob) for glob in sorted(globs, key=lambda glob: ("train" not in glob, glob))])
         raise UserError(f"{pattern} holds several splits, or tables made from them. Give those to train on: {choices}")
+
+
+def _refuse_held_out_tokens(pattern: str, files: list[File]) -> None:
+    held_out = next((file for file in files if HELD_OUT_TOKENS.search(file.path)), None)
+    if held_out and any("train" in file.path.rpartition("/")[2] and file.kind == held_out.kind for file in files):
+        glob = shlex.quote(f"{_common_folder(files)}/**/*train*{held_out.kind}")
+        raise UserError(f"{pattern} holds the held-out {held_out.path} beside the tokens to train on; give {glob}")
 
 
 def _any_part(found: re.Match[str]) -> str:

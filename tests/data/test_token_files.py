@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import shlex
 import struct
 
 import numpy as np
@@ -68,6 +69,13 @@ def test_a_large_vocabulary_means_wide_ids_and_olmos_records_are_left_out(tmp_pa
     assert documents(shard(tmp_path / "out", tmp_path / "in", tokenizer=tmp_path / "wide")) == [[1, 69_999], [2]]
     CLOSED[:100].astype("<u2").tofile(narrow := tmp_path / "a.bin")
     assert "pass --format uint16" in refusal(tmp_path / "other", narrow, tokenizer=tmp_path / "wide")
+
+
+def test_nanogpts_validation_set_is_not_trained_on(tmp_path):
+    CLOSED.astype("<u2").tofile(tmp_path / "train.bin")
+    CLOSED.astype("<u2").tofile(tmp_path / "val.bin")
+    (tmp_path / "prepare.py").write_text("import numpy")
+    assert texts(shard(tmp_path / "out", shlex.split(refusal(tmp_path / "out", tmp_path))[-1])) == ALL
 
 
 def test_wide_ids_are_not_taken_for_twice_as_many(tmp_path):
