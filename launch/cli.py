@@ -4,8 +4,11 @@ import argparse
 import atexit
 import errno
 import importlib
+import io
 import os
 import pkgutil
+import select
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +22,8 @@ def script(*first: str) -> None:
     A collective's thread that still lets go of a tensor then would abort, and a job that has saved would look crashed.
     """
     status = 1
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a document, or a file's name, need not suit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     @atexit.register  # first, so that it runs last
     def end() -> None:
@@ -38,6 +43,34 @@ def script(*first: str) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        options = _parse(arguments)
+        options.run(options)
+    except UserError as error:
+        sys.exit(f"longcarry: {error}")
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            sys.exit(128 + signal.SIGPIPE)
+        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
+    except RuntimeError as error:
+        if "home directory" not in str(error):  # which is how pathlib refuses ~data, wherever a path is expanded
+            raise
+        sys.exit("longcarry: a path begins with ~NAME, and there is no such user; ~/NAME lies in your home folder")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+
+
+def _reader_has_left() -> bool:
+    """As `| head` does. Any other broken pipe, such as one between ranks, is a fault to show."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLERR)
+    return bool(outputs.poll(0))
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="longcarry", description="Pretrain language models with recurrent memory.")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
@@ -50,13 +83,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse takes no positional argument after an option
         options.overrides = [*options.overrides, *rest]
-    try:
-        options.run(options)
-    except UserError as error:
-        sys.exit(f"longcarry: {error}")
-    except OSError as error:
-        if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    return options

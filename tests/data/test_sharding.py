@@ -115,7 +115,7 @@ def test_after_a_bad_record_the_work_is_kept_whether_it_is_mended_or_skipped(tmp
     printed = capsys.readouterr()
     assert "2 bad records skipped" in printed.out and "5.jsonl, line 32: holds 1, not text" in printed.err
     (files / "5.jsonl").write_text(good)
-    with mock.patch.object(sharding, "read_records", side_effect=sharding.read_records) as reads:
+    with mock.patch.object(sharding, "records_to_shard", side_effect=sharding.records_to_shard) as reads:
         assert texts(shard(tmp_path / "mended", files, "--shard-tokens=500")) == ALL
     assert [Path(call.args[0].path).name for call in reads.call_args_list] == ["5.jsonl"]
     assert [Manifest.read(tmp_path / out).skipped for out in ("skipped", "mended")] == [2, 0]
@@ -162,3 +162,11 @@ def test_a_long_text_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatc
     encoded = [ids.tolist() for ids in tokenizer.encode(some)]
     assert [encoded[n] for n in (0, 1, 3)] == [library.encode(some[n]).ids for n in (0, 1, 3)]
     assert tokenizer.decode(encoded[2]).count("a") == 5000
+
+
+def test_a_file_that_a_kill_left_half_written_is_cleared_away(tmp_path, files):
+    out = tmp_path / "out"
+    with mock.patch.object(sharding, "write_manifest", side_effect=KeyboardInterrupt), pytest.raises(SystemExit):
+        shard(out, files)
+    (out / f".{'0f' * 16}").write_text('{"format": "longc')
+    assert contents(shard(out, files)) == contents(shard(tmp_path / "whole", files))
