@@ -3,7 +3,9 @@
 import mmap
 import zlib
 from bisect import bisect_right
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +14,7 @@ import numpy as np
 
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
+from longcarry.data.long_documents import Document, LongDocument, read_once
 from longcarry.data.manifest import CRC, END, OFFSET, TOKEN, Manifest, Shard
 from longcarry.data.remote import CONNECTIONS
 from longcarry.data.storage import BLOCK, File, cache_folder, digest, read_range, read_whole, write_whole
@@ -21,6 +24,8 @@ MAX_SPAN_TOKENS = 32_768
 MIN_SPANS_A_LANE = 8
 MAX_GAP = 2**16  # bytes of other members that are read through, to save a request
 INDEX_HEADER = 128  # bytes
+PROBES = 1024  # tokens, evenly spaced, whose documents' lengths stand for the corpus's
+TOKENISED_ONCE = 2**16  # tokens of a text, past which the lanes that share it do not each tokenise it
 
 
 class Span(NamedTuple):
@@ -28,42 +33,7 @@ class Span(NamedTuple):
     first: int  # the shard's documents before it
     columns: np.ndarray  # of the index
     tokens: np.ndarray  # by document, with its EOS
-
-
-class LongDocument:
-    """Token ids that stay in their shard, of which one block is held. All are checked before any is handed out."""
-
-    def __init__(self, path: str, offset: int, size: int) -> None:
-        self._path, self._offset, self._size = path, offset, size
-        self._held: tuple[int, np.ndarray] = (-1, np.empty(0, TOKEN))
-        self._running = [0]  # the CRC before each block
-        for block in range(-(-size // BLOCK)):
-            self._running.append(zlib.crc32(self._bytes(block), self._running[-1]))
-        self.crc32 = self._running[-1]
-
-    def __len__(self) -> int:
-        return self._size // TOKEN.itemsize
-
-    def __getitem__(self, part: slice) -> np.ndarray:
-        (start, stop, _), width = part.indices(len(self)), BLOCK // TOKEN.itemsize
-        ids = np.empty(max(0, stop - start), TOKEN)
-        for block in range(start // width, -(-stop // width)):
-            low, high = max(start, block * width), min(stop, (block + 1) * width)
-            ids[low - start : high - start] = self._block(block)[low - block * width : high - block * width]
-        return ids
-
-    def _bytes(self, block: int) -> bytes:
-        return read_range(self._path, self._offset + block * BLOCK, self._offset + min(self._size, (block + 1) * BLOCK))
-
-    def _block(self, block: int) -> np.ndarray:
-        if self._held[0] != block:
-            if zlib.crc32(data := self._bytes(block), self._running[block]) != self._running[block + 1]:
-                raise UserError(f"{self._path} is damaged: it changed while it was being read")
-            self._held = block, np.frombuffer(data, TOKEN)
-        return self._held[1]
-
-
-Document = np.ndarray | LongDocument
+    part: range | None = None  # if it is a part of one document: which of its `tokens`
 
 
 class Corpus:
@@ -85,6 +55,8 @@ class Corpus:
         counts = (-(-shard.tokens // self.span_tokens) for shard in self.manifest.shards)
         self._first_span = list(accumulate(counts, initial=0))
         self.spans = self._first_span[-1]
+        self._first_token = list(accumulate((shard.tokens for shard in self.manifest.shards), initial=0))
+        self.tokens = self._first_token[-1]
 
     def path_of(self, shard: Shard) -> str:
         return f"{self.folder}/{shard.file}"
@@ -105,6 +77,7 @@ class Corpus:
         """Fetch remote indexes, and find a missing or cut file now, not on the day that a lane reaches it."""
         with ThreadPoolExecutor(CONNECTIONS) as threads:
             list((threads.map if self.is_remote else map)(self.prepare_shard, self.manifest.shards))
+        _ = self.lengths  # now, so that one rank finds them for all
 
     def prepare_shard(self, shard: Shard) -> None:
         if self.is_remote and not (copy := Path(self.index_path_of(shard))).exists():
@@ -136,23 +109,76 @@ class Corpus:
         """The span's documents, without their EOS."""
         return [document[:] for document in self.documents(span)]
 
-    def documents(self, span: int) -> list[Document]:
+    def documents(self, span: int | Span) -> list[Document]:
         """As `read`, but a long one stays in its shard."""
         return [
             stored if isinstance(stored, LongDocument) else np.frombuffer(stored, TOKEN)
             for stored in self.checked(self.locate(span))
         ]
 
-    def locate(self, span: int) -> Span:
+    def shared_document(self, span: Span) -> Document:
+        """The document of which the span is a part. Other lanes read its other parts."""
+        if span.tokens[0] <= (TOKENISED_ONCE if self.tokenises else BLOCK // TOKEN.itemsize + 1):
+            return self.documents(span)[0]
+        tokenizer = self.manifest.tokenizer
+        reading = tokenizer.fingerprint, tokenizer.eos_id, self.manifest.reading
+        name = digest(self.path_of(span.shard), span.shard.model_dump(), span.first, reading)
+        return read_once(self._cache / name, lambda: self.documents(span)[0])
+
+    def locate(self, span: int | Span) -> Span:
+        """A span that is given by its number; any other is located already."""
+        if isinstance(span, Span):
+            return span
         number = bisect_right(self._first_span, span) - 1
-        shard, low = self.manifest.shards[number], (span - self._first_span[number]) * self.span_tokens
+        low = (span - self._first_span[number]) * self.span_tokens
+        return self._ending_within(self.manifest.shards[number], low, low + self.span_tokens)
+
+    def ending_within(self, low: int, high: int) -> Iterator[Span]:
+        """The documents whose last token is in range(low, high), a shard at a time.
+
+        Here and in `document_at`, tokens are counted through all the shards, and on into the first again.
+        """
+        while low < high:
+            number, token = self._shard_at(low)
+            shard = self.manifest.shards[number]
+            yield self._ending_within(shard, token, token + high - low)
+            low += shard.tokens - token
+
+    def document_at(self, position: int) -> tuple[int, Span]:
+        """The document that holds a token: where it begins, and a span of it alone."""
+        number, token = self._shard_at(position)
+        shard = self.manifest.shards[number]
         index = self.index(shard)
-        first, stop = index[END].searchsorted([low, low + self.span_tokens], side="right").tolist()
+        first = min(int(index[END].searchsorted(token, side="right")), shard.documents - 1)
+        span = _span(shard, index, first, first + 1)
+        end = int(index[END, first])
+        if not 0 <= end - span.tokens[0] <= token < end <= shard.tokens:
+            raise UserError(f"{self.index_path_of(shard)} is damaged: its counts are not those of {shard.file}")
+        return position - token + end - int(span.tokens[0]), span
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """A sample of the documents' lengths, in which each is as likely as it is long."""
+        positions = (2 * np.arange(PROBES) + 1) * self.tokens // (2 * PROBES)
+        numbers = np.searchsorted(self._first_token, positions, side="right") - 1
+        lengths = []
+        for number in np.unique(numbers).tolist():
+            ends = self.index(self.manifest.shards[number])[END]
+            found = ends[:-1].searchsorted(positions[numbers == number] - self._first_token[number], side="right")
+            lengths += np.maximum(1, ends[found] - ends[found - 1] * (found > 0)).tolist()
+        return lengths
+
+    def _shard_at(self, position: int) -> tuple[int, int]:
+        """The number of the shard that holds a token, and the token's place in it."""
+        position %= self.tokens
+        number = bisect_right(self._first_token, position) - 1
+        return number, position - self._first_token[number]
+
+    def _ending_within(self, shard: Shard, low: int, high: int) -> Span:
+        index = self.index(shard)
+        first, stop = index[END].searchsorted([low, high], side="right").tolist()
         # Whatever damage does to the search, some span takes each document, and its checksum then tells.
-        first, stop = first if low else 0, stop if span + 1 < self._first_span[number + 1] else shard.documents
-        columns = index[:, first:stop].copy()
-        before = np.concatenate([index[END, first - 1 : first] if first else [0], columns[END]])[:-1]
-        return Span(shard, first, columns, columns[END] - before)
+        return _span(shard, index, first if low else 0, stop if high < shard.tokens else shard.documents)
 
     def checked(self, span: Span) -> list:
         """Each document's stored bytes, which have passed their CRC."""
@@ -175,7 +201,7 @@ class Corpus:
         return (span.tokens - 1) * TOKEN.itemsize, span.columns[CRC]
 
     def _long(self, path: str, offset: int, end: int) -> LongDocument | bytes:
-        return LongDocument(path, offset, end - offset)
+        return LongDocument.read_through(path, offset, end - offset)
 
     def _fetch(self, path: str, offsets: list[int], ends: list[int]) -> list:
         """One ranged read, unless the documents are long or lie far apart."""
@@ -202,3 +228,9 @@ class Corpus:
         except FileNotFoundError:
             shared = "; LONGCARRY_CACHE must be a folder that every node shares" * path.startswith(str(self._cache))
             raise UserError(f"{path}, the index of {self.path_of(shard)}, is missing{shared}") from None
+
+
+def _span(shard: Shard, index: np.ndarray, first: int, stop: int) -> Span:
+    columns = index[:, first:stop].copy()
+    before = np.concatenate([index[END, first - 1 : first] if first else [0], columns[END]])[:-1]
+    return Span(shard, first, columns, columns[END] - before)

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 
 from longcarry.data.batches import pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import MASKED, Cursor, Lane
+from longcarry.data.corpus import Corpus, Span
+from longcarry.data.lanes import MASKED, Cursor, Lane, Place, Walk
+from longcarry.data.long_documents import Document
 from longcarry.data.mixture import Mixture
-from longcarry.data.shuffle import permutation
 from longcarry.data.tokenizer import Tokenizer
 
 LaneOf = Callable[..., Lane]  # from a mixture, and a `cursor`
@@ -21,10 +21,30 @@ class Outline(Corpus):
     """Documents of the right lengths and no content, from the index alone."""
 
     def __init__(self, corpus: Corpus) -> None:
-        self.__dict__ = corpus.__dict__ | {"is_remote": False, "locate": corpus.locate}
+        self.__dict__ = corpus.__dict__ | {"is_remote": False, "tokenises": False, "lengths": corpus.lengths}
+        self.__dict__ |= {"windows": corpus.windows, "index": corpus.index, "index_path_of": corpus.index_path_of}
 
-    def documents(self, span: int) -> list:
+    def documents(self, span: int | Span) -> list:
         return [range(tokens - (not self.windows)) for tokens in self.locate(span).tokens.tolist()]
+
+    def shared_document(self, span: Span) -> Document:
+        return self.documents(span)[0]
+
+
+class FirstVersionLane(Lane):
+    """A lane as version 1 read it, for the steps that were trained then."""
+
+    def __init__(self, mixture: Mixture, lane: int, lanes: int, seed: int, cursor: Cursor | None = None) -> None:
+        places = cursor or [Place()] * len(mixture.parts)
+        super().__init__(mixture, lane, lanes, seed, tuple(place._replace(in_turn=1) for place in places))
+        self._shares = [part.share for part in mixture.parts]
+
+    def _next(self) -> tuple[Walk, None]:
+        """The source of the open document; between documents, the one furthest below its share of the tokens."""
+        total = sum(walk.taken for walk in self.walks)
+        sources = zip(self.walks, self._shares, strict=True)
+        ranks = [(not walk.token, walk.taken - share * total) for walk, share in sources]
+        return self.walks[ranks.index(min(ranks))], None
 
 
 def cursor_after(mixture: Mixture, lane_of: LaneOf, cursor: Cursor | None, tokens: int) -> Cursor:
@@ -53,14 +73,10 @@ def transcript(mixture: Mixture, lane_of: LaneOf, cursor: Cursor, tokens: int, t
 def _origins(mixture: Mixture, lane: Lane, tokens: int) -> Iterator[tuple[int, str]]:
     """Where each piece lies in the stretch, and where it came from."""
     position = 0
-    for walk, _, token, count in lane.advance(tokens):
-        dealt = walk.dealt(walk.place.span)
-        assert dealt is not None
-        span, ended = walk.corpus.locate(dealt[0]), not walk.place.token
-        number = span.first + permutation(len(span.tokens), dealt[1])[walk.place.document - ended]
-        source, unit = mixture.parts[lane.walks.index(walk)].name, "window" if walk.corpus.windows else "document"
-        yield (
-            position,
-            f"{source}, {walk.corpus.name_of(span.shard)}, {unit} {number}" + f", token {token}" * (token > 0),
-        )
-        position += count
+    for walk, (*_, span, number), first, size, _ in lane.advance(tokens):
+        assert span is not None
+        source = mixture.parts[lane.walks.index(walk)].name
+        unit = "window" if walk.corpus.windows else "document"
+        origin = f"{source}, {walk.corpus.name_of(span.shard)}, {unit} {number}"
+        yield position, origin + f", token {first}" * (first > 0)
+        position += size

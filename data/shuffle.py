@@ -35,6 +35,12 @@ def permutation(count: int, key: str) -> list[int]:
     return entries
 
 
+def sorted_by_hash(count: int, key: str) -> list[int]:
+    """Another permutation, far quicker to make whole, of which no entry can be had alone."""
+    hashes = np.frombuffer(hashlib.shake_128(key.encode()).digest(8 * count), "<u8")
+    return hashes.argsort(kind="stable").tolist()
+
+
 def _half_width(count: int) -> int:
     return ((count - 1).bit_length() + 1) // 2
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from longcarry.configs.schema import Config
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
+from longcarry.data.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
 from longcarry.launch.trainer.optimizer import takes_muon
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
@@ -18,19 +19,21 @@ Shapes = Mapping[str, Sequence[int]]
 def summary(config: Config, layout: Layout, ranks: int, device: str, mixture: Mixture) -> str:
     data, train = config.data, config.train
     counts = parameters_by_part(config.model)
+    tokens = data.tokens_through(train.steps)
+    taken = tokens_by_lane(mixture, data.lanes, tokens // data.lanes).sum(1)
+    repeated = repeats(mixture, data.lanes, config.seed, tokens // data.lanes)
     sources = ""
-    for name, corpus, share in mixture.parts:
-        epochs = share * data.tokens_through(train.steps) / corpus.manifest.tokens
+    for (name, corpus, _), its_tokens, its_repeats in zip(mixture.parts, taken, repeated, strict=True):
         sources += (
-            f"\n  {name}: {share:.0%} of them, {epochs:.3g} epochs of {corpus.manifest.tokens:,} tokens, "
-            f"so {max(0, 1 - 1 / epochs):.0%} are repeats"
+            f"\n  {name}: {its_tokens / tokens:.0%} of them, {its_tokens / corpus.tokens:.3g} epochs of "
+            f"{corpus.tokens:,} tokens, so {its_repeats:.0%} are repeats"
         )
     return (
         f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
         f"ranks: {ranks} on {device}, ZeRO-{train.zero}, {train.precision}; "
         f"each runs {len(layout.groups) * data.chunks_per_step} passes of [{layout.rows}, {data.chunk}] tokens a step\n"
         f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; {train.steps:,} steps are "
-        f"{data.tokens_through(train.steps):,} tokens{sources}"
+        f"{tokens:,} tokens{sources}"
     )
 
 

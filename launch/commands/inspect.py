@@ -1,11 +1,11 @@
 """Show what shards hold and check every byte of them, or show the text of one step of a run."""
 
 import argparse
-import json
+import io
+import sys
 import tempfile
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
@@ -15,19 +15,9 @@ from longcarry.launch.arguments import positive
 
 if TYPE_CHECKING:
     from longcarry.data.corpus import Corpus
-    from longcarry.data.lanes import Cursor
     from longcarry.data.mixture import Mixture
-    from longcarry.launch.trainer.checkpoint_format import Checkpoint
-    from longcarry.launch.trainer.stream import Stream
 
 SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows")
-
-
-class Logged(NamedTuple):
-    """A run's tokens after a step."""
-
-    in_all: int
-    of_stream: int  # since the start, or since a branch changed the mixture, the lanes or the seed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,11 +58,18 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _config(given: str, overrides: list[str]) -> Config | None:
-    path = Path(given).expanduser()
+    path = _expanded(given)
     if (path / "config.yaml").is_file() and (path / "checkpoints").is_dir():
         return load_config(str(path / "config.yaml"), [f"run_dir={path}", *overrides])
     is_config = path.suffix.lower() in (".yaml", ".yml") or (given in recipe_names() and not path.is_dir())
     return load_config(given, overrides) if is_config else None
+
+
+def _expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"{path} is in the home of a user who does not exist; your own is ~/") from None
 
 
 def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
@@ -95,88 +92,17 @@ def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
 
 
 def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> None:
-    from longcarry.data.lanes import Lane
-    from longcarry.data.replay import cursor_after, transcript
+    from longcarry.data.replay import transcript
+    from longcarry.launch.trainer.retrace import Retraced
 
     if not all(0 <= lane < config.data.lanes for lane in lanes):
         raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")
-    log, tokenizer = _log(config), mixture.parts[0].corpus.load_tokenizer()
-    saved, (begin, end) = _saved_cursors(config, mixture, log, step, lanes), _stretch(config, log, step)
+    retraced = Retraced(config, _expanded(config.run_dir), mixture, step)
+    tokenizer = mixture.parts[0].corpus.load_tokenizer()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not set to UTF-8
     for lane in lanes:
-        lane_of = partial(Lane, lane=lane, lanes=config.data.lanes, seed=config.seed)
-        known = sum(place.taken for place in saved.get(lane, ()))
-        cursor = cursor_after(mixture, lane_of, saved.get(lane), begin - known)
-        text = transcript(mixture, lane_of, cursor, end - begin, tokenizer)
-        print(f"⟦step {step}, lane {lane}: its tokens {begin:,} to {end - 1:,}⟧\n{text}", flush=True)
-
-
-def _log(config: Config) -> dict[int, Logged]:
-    path, log = Path(config.run_dir).expanduser() / "metrics.jsonl", {}
-    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
-        values = json.loads(line)
-        if tokens := sum(value for key, value in values.items() if key.startswith("data/tokens/")):
-            log[values["step"]] = Logged(values["tokens"], tokens)
-    return log
-
-
-def _stretch(config: Config, log: dict[int, Logged], step: int) -> tuple[int, int]:
-    """The tokens that a lane has had before and after the step. A run's log knows of branches and changed chunks."""
-    data = config.data
-    had = {logged: tokens.of_stream // data.lanes for logged, tokens in log.items()}
-
-    def after(step: int) -> int:
-        near = min(had, key=lambda logged: abs(logged - step), default=0)
-        return had.get(near, 0) + (data.tokens_through(step) - data.tokens_through(near)) // data.lanes
-
-    return after(step - 1) if step > 1 else 0, after(step)
-
-
-def _saved_cursors(
-    config: Config, mixture: "Mixture", log: dict[int, Logged], step: int, lanes: list[int]
-) -> dict[int, "Cursor"]:
-    """From the run's last checkpoint before the step, or else the one that it branched from. Empty at a fresh start."""
-    from safetensors import safe_open
-
-    from longcarry.launch.trainer.checkpoint_format import by_step, lane_file, read_checkpoint, verify
-    from longcarry.launch.trainer.stream import stream_of
-
-    now, origin = stream_of(config, mixture), config.checkpoint.branch_from
-    checkpoint = None
-    if paths := by_step(Path(config.run_dir).expanduser() / "checkpoints"):
-        own = read_checkpoint(paths[max((saved for saved in paths if saved < step), default=min(paths))])
-        if own.record.stream != now:
-            raise UserError(
-                f"{config.run_dir} was trained with other data, weights, lanes or seed; set another run_dir"
-            )
-        checkpoint, origin = own if own.record.step < step else None, own.record.branched_from
-    if origin and step < min(log, default=step + 1):
-        raise UserError(f"{config.run_dir} is a branch, and has not logged step {step}; inspect the run that did")
-    if origin and checkpoint is None:
-        checkpoint = _branch_point(Path(origin).expanduser(), now, log)
-    if checkpoint is None:
-        return {}
-    cursors = {}
-    for lane in lanes:
-        verify(checkpoint, lane_file(lane))
-        with safe_open(checkpoint.path / lane_file(lane), "numpy") as file:
-            cursors[lane] = checkpoint.record.stream.carry_over(file.get_tensor("cursor").tolist(), now)
-    return cursors
-
-
-def _branch_point(origin: Path, now: "Stream", log: dict[int, Logged]) -> "Checkpoint | None":
-    """Where a branch's cursors came from; None if they started afresh. The trunk may have gone on since."""
-    from longcarry.launch.trainer.checkpoint_format import RECORD, by_step, read_checkpoint
-
-    first = min(log)
-    for path in reversed([*by_step(origin / "checkpoints").values()] or [origin] * (origin / RECORD).exists()):
-        record = (checkpoint := read_checkpoint(path)).record
-        if not record.stream.deals_as(now):
-            return None
-        # In the same mixture any earlier checkpoint leads there; in another, only the one that the counts start from.
-        before = log[first].in_all - log[first].of_stream
-        if record.step < first and (record.tokens == before or (record.stream == now and record.tokens > before)):
-            return checkpoint
-    raise UserError(
-        f"this run branched from {origin}, and that checkpoint is gone; "
-        "without it, only steps after the branch's own oldest checkpoint can be shown"
-    )
+        lane_of, cursor = retraced.lane(lane)
+        text = transcript(mixture, lane_of, cursor, retraced.end - retraced.begin, tokenizer)
+        heading = f"step {step}, lane {lane}: its tokens {retraced.begin:,} to {retraced.end - 1:,}"
+        print(f"⟦{heading}⟧\n{text}", flush=True)

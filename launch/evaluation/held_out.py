@@ -17,7 +17,10 @@ BUCKETS = 64
 
 
 class Sums(NamedTuple):
-    """Each by the bit length of a target's position in its document: 0, 1, 2 to 3, 4 to 7, and so on."""
+    """Each by the bit length of a target's position in its document: 0, 1, 2 to 3, 4 to 7, and so on.
+
+    In a part of a document, positions count from the part's start, since the model has seen nothing before it.
+    """
 
     tokens: np.ndarray
     bytes: np.ndarray
@@ -49,9 +52,10 @@ def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int 
     """The same tokens each time, whatever the seed and the ranks, each counted once, from a state of their own."""
     sums, eos, t = np.zeros((len(Sums._fields), BUCKETS)), corpus.manifest.tokenizer.eos_id, np.arange(reader.chunk)
     passes = (False, True) if reader.model.has_memory else (False,)
+    chunks_a_lane = limit and -(-limit // (reader.lanes * reader.chunk))
     for group in reader.layout.groups:
         read = np.zeros((reader.layout.rows, 1), np.int64)  # the tokens of each document up to this one
-        chunks = islice(_chunks(reader, corpus, group), limit and -(-limit // (reader.lanes * reader.chunk)))
+        chunks = islice(_chunks(reader, corpus, group, chunks_a_lane and chunks_a_lane * reader.chunk), chunks_a_lane)
         for micro, scores in reader.scores(chunks, *passes):
             read = t + 1 - np.maximum.accumulate(np.where(micro.starts, t, -read[:, -1:]), 1)
             counted = micro.targets >= 0
@@ -61,8 +65,8 @@ def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int 
     return Sums(*reader.ranks.total(sums).cpu().numpy())
 
 
-def _chunks(reader: Reader, corpus: Corpus, group: range) -> Iterator[MicroBatch]:
-    lanes = [Lane(Mixture.of(corpus), lane, reader.lanes, seed=0, held_out=True) for lane in group]
+def _chunks(reader: Reader, corpus: Corpus, group: range, limit: int | None) -> Iterator[MicroBatch]:
+    lanes = [Lane(Mixture.of(corpus), lane, reader.lanes, seed=0, held_out=True, limit=limit) for lane in group]
     while True:
         micro = pack(lanes, reader.layout.rows, reader.chunk)
         if not reader.ranks.largest(int((micro.targets >= 0).any())):  # ZeRO-3 needs every rank in every pass

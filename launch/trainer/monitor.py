@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from longcarry.data import dealing
 from longcarry.data.corpus import Corpus
 from longcarry.data.layout import Layout
 from longcarry.data.mixture import Mixture
@@ -62,7 +63,7 @@ class Monitor(NamedTuple):
 
     def _by_source(self, engine: Engine, progress: Progress) -> dict[str, float]:
         parts, cursors = self.mixture.parts, progress.cursors.values()
-        values: dict[str, float] = {}
+        values: dict[str, float] = {"dealing": dealing.VERSION}  # so that `inspect` can replay the step
         taken = engine.ranks.total([sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))])
         for (name, corpus, _), tokens in zip(parts, taken.tolist(), strict=True):
             values |= {f"data/tokens/{name}": int(tokens), f"data/epochs/{name}": tokens / corpus.manifest.tokens}

@@ -68,10 +68,12 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
                 engine.put(name, slot, moment)
     progress.step, progress.tokens = record.step, record.tokens
     progress.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
-    if record.stream == stream:
+    if record.stream.is_same_data(stream):
         progress.recent_losses = list(record.recent_losses)
     if not record.stream.deals_as(stream):
         return progress
+    if migration := record.stream.migration(stream):
+        engine.ranks.say(migration)
     for lanes, state in zip(layout.groups, progress.states, strict=True):
         for row, lane in enumerate(lanes):
             saved = load_file(path / lane_file(lane))

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import re
@@ -14,10 +15,11 @@ from longcarry.configs.load import load_config
 from longcarry.data.batches import batches, pack
 from longcarry.data.lanes import Lane
 from longcarry.data.layout import deal
+from longcarry.data.replay import FirstVersionLane
 from longcarry.launch.cli import main
 from longcarry.launch.trainer.checkpoint_format import RECORD, Record, folder_name, lane_file
 from longcarry.launch.trainer.corpora import open_corpora
-from longcarry.launch.trainer.stream import Stream
+from longcarry.launch.trainer.stream import stream_of
 from tests.data.support import flip, json_lines, npy, numbered, shard, text_tar, texts, write_tar
 
 
@@ -93,42 +95,111 @@ def test_a_steps_text_is_the_trainers_batch(config, inspect, tmp_path, step):
         assert printed in inspect(config, "--step", step)
 
 
-def pretend_to_train(config, step, origin=None):
-    """Leaves a checkpoint of the data's side of a run, with a lane that went on from `origin`, and logs each step."""
-    run, mixture = Path(config.run_dir), open_corpora(config, Path())[0]
-    sources = {name: {"fingerprint": one.manifest.fingerprint, "share": share} for name, one, share in mixture.parts}
-    stream, (before, then, rows) = Stream(sources=sources, lanes=1, seed=config.seed), origin or (0, None, None)
-    cursor = then.carry_over(rows, stream) if then and then.seed == stream.seed else None
-    lane, log, text = Lane(mixture, 0, 1, config.seed, cursor), "", {}
-    for done in range(before + 1, step + 1):
-        text[done] = "".join(chr(token) for token in pack([lane], 1, 40).tokens[0] if token != 256)
-        log += (
-            json.dumps({"step": done, "tokens": 40 * done, "data/tokens/all": sum(p.taken for p in lane.cursor)}) + "\n"
+def pretend_to_train(config, step, origin=None, dealing=2):
+    """Leaves a checkpoint of the data's side of a run, with lanes that went on from `origin`, and logs each step.
+
+    Returns what a later call takes as its `origin`, and the last lane's text by step.
+    """
+    run = Path(config.run_dir)
+    mixture = open_corpora(config, Path())[0]
+    stream = stream_of(config, mixture).model_copy(update={"dealing": dealing})
+    before, tokens, then, saved = origin or (0, 0, None, None)
+    lanes = []
+    for lane in range(stream.lanes):
+        cursor = (
+            then.carry_over([place[:4] if then.dealing == 1 else place for place in saved[lane]], stream)
+            if then and then.deals_as(stream)
+            else None
         )
-    (folder := run / "checkpoints" / folder_name(step) / "lanes").mkdir(parents=True)
-    (folder.parent / lane_file(0)).write_bytes(saved := save({"cursor": np.array(lane.cursor)}))
+        lanes.append((Lane if dealing == 2 else FirstVersionLane)(mixture, lane, stream.lanes, stream.seed, cursor))
+    log = run / "metrics.jsonl"
+    lines = (
+        [line for line in log.read_text().splitlines() if json.loads(line)["step"] <= before] if log.exists() else []
+    )
+    text = {}
+    for done in range(before + 1, step + 1):
+        text[done] = "".join(
+            chr(token) for token in pack(lanes, len(lanes), config.data.chunk).tokens[-1] if token != 256
+        )
+        tokens += config.data.chunk * len(lanes)
+        taken = sum(place.taken for lane in lanes for place in lane.cursor)
+        marks = {"dealing": 2} if dealing == 2 else {}
+        lines.append(json.dumps({"step": done, "tokens": tokens, "data/tokens/all": taken} | marks))
+    folder = run / "checkpoints" / folder_name(step)
+    (folder / "lanes").mkdir(parents=True)
+    checksums = {}
+    for lane in lanes:
+        content = save({"cursor": np.array([place if dealing == 2 else place[:4] for place in lane.cursor])})
+        (folder / lane_file(lane.lane)).write_bytes(content)
+        checksums[lane_file(lane.lane)] = zlib.crc32(content)
     fields = {"optimizer": "", "updates": {}, "recent_losses": [], "milestone": False, "model": config.model}
-    fields |= {"branched_from": config.checkpoint.branch_from, "crc32": {lane_file(0): zlib.crc32(saved)}}
-    record = Record(step=step, tokens=40 * step, tokenizer=mixture.tokenizer, stream=stream, **fields)
-    (folder.parent / RECORD).write_bytes(record.to_bytes())
-    (run / "metrics.jsonl").write_text(log)
-    return (step, stream, lane.cursor), text
+    fields |= {"branched_from": config.checkpoint.branch_from, "crc32": checksums}
+    record = Record(step=step, tokens=tokens, tokenizer=mixture.tokenizer, stream=stream, **fields)
+    (folder / RECORD).write_bytes(record.to_bytes())
+    log.write_text("".join(line + "\n" for line in lines))
+    return (step, tokens, stream, [lane.cursor for lane in lanes]), text
+
+
+ONE_CHUNK = "data={lanes: 2, chunks_per_step: 1, ramp: []}"
+
+
+@pytest.fixture
+def shown(config, inspect):
+    def last_lanes_text(step, *keys):
+        lane = load_config(str(config), keys).data.lanes - 1
+        return re.sub(r"⟦.*?⟧|\n", "", inspect(config, *keys, f"--step={step}", f"--lane={lane}"))
+
+    return last_lanes_text
 
 
 @pytest.mark.parametrize("change", ["data.train.prose=null", "seed=1", "train.steps=99"])
-def test_a_branch_shows_its_true_batch_or_none(config, inspect, tmp_path, change):
-    keys = ["data={lanes: 1, chunks_per_step: 1, ramp: []}"]
-    trunk = load_config(str(config), keys)
+def test_a_branch_shows_its_true_batch_or_none(config, shown, tmp_path, change):
+    trunk = load_config(str(config), [ONE_CHUNK])
     _, (origin, _), _ = (pretend_to_train(trunk, step) for step in (1, 3, 6))
-    keys += [change, f"run_dir={tmp_path}/branch"]
+    keys = [ONE_CHUNK, change, f"run_dir={tmp_path}/branch"]
     _, text = pretend_to_train(load_config(str(config), [*keys, f"checkpoint.branch_from={trunk.run_dir}"]), 8, origin)
     for step in (4, 7):  # the config no longer names the trunk, as after a resume with branch_from=null
-        assert re.sub(r"⟦.*?⟧|\n", "", inspect(config, *keys, f"--step={step}")) == text[step]
+        assert shown(step, *keys) == text[step]
     with pytest.raises(SystemExit, match="has not logged step 3"):
-        inspect(config, *keys, "--step=3")
-    shutil.rmtree(tmp_path / ("run/checkpoints/step-00000003" if "prose" in change else "run"))
-    with pytest.raises(SystemExit, match="that checkpoint is gone"):
-        inspect(config, *keys, "--step=4")
+        shown(3, *keys)
+    shutil.rmtree(tmp_path / "run")
+    if change == "data.train.prose=null":
+        with pytest.raises(SystemExit, match="that checkpoint is gone"):
+            shown(4, *keys)
+    else:  # its lanes lead to its own checkpoint from a fresh start
+        assert shown(4, *keys) == text[4]
+
+
+@pytest.mark.parametrize("change", ["data.train.prose.weight=5", "seed=1", "data.lanes=3"])
+def test_an_amended_run_shows_each_step_with_the_data_that_it_had(config, shown, change):
+    origin, text = pretend_to_train(load_config(str(config), [ONE_CHUNK]), 5)
+    keys = [ONE_CHUNK, change, "data.chunk=30"]
+    text |= pretend_to_train(load_config(str(config), keys), 9, origin)[1]
+    assert [shown(step, ONE_CHUNK) for step in (1, 5)] == [text[1], text[5]]
+    assert [shown(step, *keys) for step in (6, 9)] == [text[6], text[9]]
+    for step, wrong in ((5, keys), (6, [ONE_CHUNK])):
+        with pytest.raises(SystemExit, match=f"step {step} of .* was trained with other data"):
+            shown(step, *wrong)
+
+
+def test_a_run_of_version_1_shows_its_steps_before_and_after_the_migration(config, shown, tmp_path):
+    book = shard(tmp_path / "book", json_lines(tmp_path / "b.jsonl", [" ".join(map(str, range(2000)))]))
+    keys = [ONE_CHUNK, f"data.train.book={book}"]
+    loaded = load_config(str(config), keys)
+    origin, text = pretend_to_train(loaded, 20, dealing=1)
+    text |= pretend_to_train(loaded, 40, origin)[1]
+    steps = (1, 20, 21, 30, 40)
+    assert [shown(step, *keys) for step in steps] == [text[step] for step in steps]
+    shutil.rmtree(tmp_path / "run/checkpoints" / folder_name(20))
+    assert [shown(step, *keys) for step in steps] == [text[step] for step in steps]
+
+
+@pytest.mark.parametrize("line", [b"<<<<<<< HEAD", b"[1]", b"\xff\0", b'{"data/tokens/main": 5}'])
+def test_a_damaged_log_is_named(config, inspect, tmp_path, line):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").write_bytes(b"\n" + line + b"\n")
+    with pytest.raises(SystemExit, match=r"metrics\.jsonl is damaged in line 2"):
+        inspect(config, "--step=1")
 
 
 def test_a_document_is_traced_to_its_shard(config, ours, inspect):
@@ -144,6 +215,12 @@ def test_a_config_lists_its_sources(config, inspect):
     assert printed.count("every shard is intact") == 3
 
 
+def test_a_terminal_that_is_not_set_to_utf_8_gets_escapes(config, monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    main(["inspect", str(config), "--step=1"])
+    assert rb"\u27e6step 1, lane 2" in terminal.buffer.getvalue()
+
+
 def test_text_cannot_pass_for_a_mark_or_steer_the_terminal(tmp_path, inspect):
     out = shard(tmp_path / "out", json_lines(tmp_path / "a.jsonl", ["\x1b[2J⟦EOS⟧"]))
     printed = inspect("tiny", f"data.train={out}", f"run_dir={tmp_path}", "--step=1")
@@ -154,6 +231,8 @@ def test_text_cannot_pass_for_a_mark_or_steer_the_terminal(tmp_path, inspect):
     ("arguments", "message"),
     [
         ("{config} --step=1 --lane=3", "--lane is from 0 to 2"),
+        ("~no-such-user/shards", "a user who does not exist"),
+        ("{config} --step=1 run_dir=~no-such-user", "a user who does not exist"),
         ("{config} --lane=0", "--lane goes with --step"),
         ("{config} --field=a", "as the key data.train.NAME.field"),
         ("{ours} --step=1", "--step needs a YAML file"),

@@ -1,4 +1,5 @@
 import tracemalloc
+import zlib
 from collections import Counter
 from itertools import islice
 from unittest import mock
@@ -15,6 +16,7 @@ from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import MASKED, Lane, Place
 from longcarry.data.layout import deal
 from longcarry.data.mixture import Mixture, Part
+from longcarry.data.replay import FirstVersionLane
 from longcarry.data.shuffle import permutation, shuffled
 from longcarry.data.tokenizer import BYTES
 from longcarry.data.writer import write_shards
@@ -37,29 +39,6 @@ def corpus_of(tmp_path_factory):
     return make
 
 
-def first_epoch(lane, lanes, spans):
-    """(number, length) of each document that the lane is dealt before it passes into the second epoch."""
-    documents = []
-    while True:
-        token = pack([lane], 1, 1).tokens.item()
-        if not documents or documents[-1][-1] == EOS:
-            if lane.lane + lane.cursor[0].span * lanes >= spans:
-                return [(document[0] - 70_000, len(document) - 1) for document in documents]
-            documents.append([])
-        documents[-1].append(token)
-
-
-@settings(max_examples=25)
-@given(lengths, st.integers(1, 9), st.sampled_from([30, 10**6]), st.integers(0, 9))
-def test_an_epoch_deals_each_document_once(corpus_of, lengths, lanes, shard_tokens, seed):
-    corpus = corpus_of(lengths, lanes, shard_tokens)
-    spans = corpus.parts[0].corpus.spans
-    dealt = [
-        document for lane in range(lanes) for document in first_epoch(Lane(corpus, lane, lanes, seed), lanes, spans)
-    ]
-    assert sorted(dealt) == list(enumerate(lengths))
-
-
 @settings(max_examples=25)
 @given(lengths, st.integers(1, 70), st.integers(1, 200))
 def test_a_cut_or_a_resume_changes_no_token_start_or_target(corpus_of, lengths, chunk, count):
@@ -72,6 +51,8 @@ def test_a_cut_or_a_resume_changes_no_token_start_or_target(corpus_of, lengths, 
     for joined, expected in zip(zip(*parts, strict=True), whole, strict=True):
         assert np.array_equal(np.concatenate(joined, 1), expected)
     (tokens,), (starts,), (targets,) = whole
+    if max(lengths) == 700:  # which may be dealt in parts; see test_dealing.py
+        return
     assert np.array_equal(targets[:-1], tokens[1:])
     assert np.array_equal(starts, [True, *(tokens[:-1] == EOS)])
     assert (targets >= 0).all()  # the EOS is also Qwen2's pad id, and is a target like any other
@@ -122,8 +103,8 @@ def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, 
     assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
     dealt = []
     for lane in range(ranks):
-        for walk, document, _, _ in Lane(mixture, lane, ranks, 0).advance(10**9):
-            if lane + walk.place.span * ranks >= corpus.spans:
+        for walk, (document, *_), *_ in Lane(mixture, lane, ranks, 0, (Place(in_turn=1),)).advance(10**9):
+            if lane + walk.span * ranks >= corpus.spans:
                 break
             dealt.append((int(document[0]) - 70_000, len(document)))
     assert sorted(dealt) == list(enumerate(lengths))
@@ -141,8 +122,8 @@ def test_shares_hold_in_tokens_and_each_source_has_its_own_epochs(mixture):
     for number in range(4):
         lane = Lane(mixture, number, 4, 0)
         seen = {walk: [] for walk in lane.walks}
-        for walk, document, _, count in islice(lane.advance(10**9), 1000):
-            seen[walk] += [*document.tolist(), EOS][:count]
+        for walk, (document, *_), first, count, _ in islice(lane.advance(10**9), 3000):
+            seen[walk] += [*document.tolist(), EOS][first : first + count]
         total = sum(map(len, seen.values()))
         for part, place, tokens in zip(mixture.parts, lane.cursor, seen.values(), strict=True):
             assert place.taken == len(tokens) and len(tokens) / total == pytest.approx(part.share, abs=0.02)
@@ -173,7 +154,7 @@ def test_a_mixture_resumes_at_any_cut(mixture):
 
 
 def test_a_late_resume_reads_one_span(corpus_of):
-    mixture = corpus_of(range(1, 60), 2)
+    mixture = corpus_of([30] * 59, 2)
     with mock.patch.object(Corpus, "documents", autospec=True, side_effect=Corpus.documents) as reads:
         pack([Lane(mixture, 0, 2, 0, (Place(span=10**9, taken=10**13),))], 1, 1)
     assert reads.call_count == 1
@@ -181,6 +162,7 @@ def test_a_late_resume_reads_one_span(corpus_of):
 
 def test_a_long_document_stays_in_its_shard_and_is_checked_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("longcarry.data.corpus.BLOCK", 4000)
+    monkeypatch.setattr("longcarry.data.long_documents.BLOCK", 4000)
     write_shards([document := np.arange(250_000) % 251], tmp_path, BYTES)
     mixture, stream = Mixture.of(Corpus(tmp_path, 1)), np.tile([*document, 256], 2)
     lane = Lane(mixture, 0, 1, 0)
@@ -201,6 +183,15 @@ def test_each_seed_and_each_epoch_has_its_own_order(corpus_of):
     other = pack([Lane(corpus, 0, 1, seed=1)], 1, 128).tokens[0, ::2].tolist()
     assert sorted(first) == sorted(second) == sorted(other)
     assert len({tuple(order) for order in (first, second, other, sorted(first))}) == 4
+
+
+@pytest.mark.parametrize(("kind", "checksum"), [(FirstVersionLane, 4030735455), (Lane, 4183076673)])
+def test_the_order_that_saved_cursors_point_into_never_changes(corpus_of, kind, checksum):
+    """Each checksum is of what that version of the rules gave when it was released."""
+    corpora = [corpus_of(lengths, 3).parts[0].corpus for lengths in ([3000, 40, 700], range(1, 120))]
+    mixture = Mixture(tuple(map(Part, "ab", corpora, (0.3, 0.7))))
+    batch = pack([kind(mixture, lane, 3, 7) for lane in range(3)], 3, 9000)
+    assert zlib.crc32(np.stack(batch).tobytes()) == checksum
 
 
 def test_more_ranks_than_lanes_is_refused():
