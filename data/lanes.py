@@ -29,6 +29,7 @@ class Place(NamedTuple):
     before_rota: int = 0  # those of them that it had in version 1
     waiting: int = 0  # 1 if the document was left for another source, and will go on as from a start
     in_turn: int = 0  # 1 if the source is dealt in turn whatever its documents, as version 1 began it
+    earlier: int = 0  # the tokens that the mean lane had from this source in earlier mixtures
 
 
 Cursor = tuple[Place, ...]  # by part of the mixture
@@ -44,13 +45,20 @@ class Walk:
         self.dealer = dealer
         self.corpus = dealer.corpus
         self.lane = lane
-        self.span, self.document, self.token, self.taken, self.before_rota, self.waiting, self.in_turn = place
+        self.span = place.span
+        self.document = place.document
+        self.token = place.token
+        self.taken = place.taken
+        self.waiting = place.waiting
+        self.origin = place  # where the walk began; the other fields never change
         self._excerpts: list[Excerpt] | None = None  # those of the place's span, once read
         self._ahead = self._prefetch(place.span)
 
     @property
     def place(self) -> Place:
-        return Place(self.span, self.document, self.token, self.taken, self.before_rota, self.waiting, self.in_turn)
+        return self.origin._replace(
+            span=self.span, document=self.document, token=self.token, taken=self.taken, waiting=self.waiting
+        )
 
     def excerpt(self) -> Excerpt | None:
         """The one at the place, which first moves past used and empty spans. None at a held-out end."""
@@ -119,7 +127,8 @@ class Lane:
                 dealer = for_training(part.corpus, lanes, seed)
             self.walks.append(Walk(dealer, lane, place))
         self._eos = mixture.tokenizer.eos_id
-        self._rota = Rota(mixture, lane, lanes) if len(self.walks) > 1 else None
+        earlier = [walk.origin.earlier for walk in self.walks]
+        self._rota = Rota(mixture, lane, lanes, earlier) if len(self.walks) > 1 else None
 
     @property
     def cursor(self) -> Cursor:
@@ -136,7 +145,9 @@ class Lane:
                 return
             first = excerpt[1] + walk.token
             rest = excerpt[2] - first
-            size = min(tokens, allowed or rest)
+            size = allowed or rest
+            if size > tokens:  # quicker than `min`, and this loop sets the loader's pace
+                size = tokens
             is_start = not walk.token or walk.waiting == 1
             walk.waiting = 0
             walk.taken += size
@@ -158,8 +169,8 @@ class Lane:
         other_targets: dict[int, int] = {}  # by position, where the target is not the lane's next token
         for walk, excerpt, first, size, is_start in self.advance(len(tokens)):
             document = excerpt[0]
-            body = document[first : first + size]
-            tokens[done : done + len(body)] = body
+            is_closed = first + size > len(document)
+            tokens[done : done + size - is_closed] = document[first : first + size]
             windows = walk.corpus.windows
             if is_start:
                 begins.append(done)
@@ -170,7 +181,7 @@ class Lane:
                 closed = np.flatnonzero(document[before : first + size - 1] == self._eos)
                 begins += (closed + done + before + 1 - first).tolist()
             done += size
-            if len(body) < size:
+            if is_closed:
                 tokens[done - 1] = self._eos
             else:
                 other_targets[done - 1] = self._token_at(walk, document, first + size)
@@ -199,7 +210,7 @@ class Lane:
         """The source to read, and in a mixture how many tokens of its document before asking again."""
         if self._rota is None:
             return self.walks[0], None
-        counts = [walk.taken - walk.before_rota for walk in self.walks]
+        counts = [walk.taken - walk.origin.before_rota for walk in self.walks]
         for source, walk in enumerate(self.walks):
             if walk.token and not walk.waiting:
                 if allowed := self._rota.allowed(counts, source, _rest(walk)):

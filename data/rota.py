@@ -35,9 +35,15 @@ class Shifts(NamedTuple):
 class Rota:
     """One lane's. `counts` are the tokens that it has had from each source, since the mixture began."""
 
-    def __init__(self, mixture: Mixture, lane: int, lanes: int) -> None:
+    def __init__(self, mixture: Mixture, lane: int, lanes: int, earlier: Sequence[int] = ()) -> None:
+        """`earlier` is what the mean lane had from each source in earlier mixtures."""
         self._shifts = _shifts(mixture, lanes)
-        self._offsets = [int(_phase(lane, lanes, claim) * one.period) for claim, one in enumerate(self._shifts)]
+        self._offsets = []  # how far along each period is, at the start
+        for claim, shifts in enumerate(self._shifts):
+            # In a new mixture, the lanes that are next to end a shift stay so. Thus those that are behind go first.
+            periods = earlier[shifts.source] / shifts.length if earlier else 0
+            phase = _phase(lane, lanes, claim) + periods + shifts.length / shifts.period
+            self._offsets.append(int(phase % 1 * shifts.period))
 
     def source(self, counts: Sequence[int]) -> int:
         """The source of the next document."""

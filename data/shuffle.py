@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def permutation(count: int, key: str) -> list[int]:
     if count < 2:
         return list(range(count))
     bits, entries = _half_width(count), []
-    tables = [np.array([_mix(key, turn, half, bits) for half in range(1 << bits)]) for turn in range(ROUNDS)]
+    tables = _tables(key, bits)
     image = _network(np.arange(1 << 2 * bits), bits, lambda turn, half: tables[turn][half]).tolist()
     for index in image[:count]:
         while index >= count:
@@ -54,3 +55,19 @@ def _network(index: Any, bits: int, mix: Callable[[int, Any], Any]) -> Any:
 
 def _mix(key: str, turn: int, half: int, bits: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{key}/{turn}/{half}".encode(), digest_size=8).digest()) & (1 << bits) - 1
+
+
+def _tables(key: str, bits: int) -> np.ndarray:
+    """`_mix` of every turn and half. Copying a hash of the key is quicker than starting one."""
+    of_key = hashlib.blake2b(f"{key}/".encode(), digest_size=8)
+    digests = []
+    for ending in _endings(bits):
+        hashed = of_key.copy()
+        hashed.update(ending)
+        digests.append(hashed.digest())
+    return np.frombuffer(b"".join(digests), ">i8").reshape(ROUNDS, -1) & (1 << bits) - 1
+
+
+@cache
+def _endings(bits: int) -> list[bytes]:
+    return [f"{turn}/{half}".encode() for turn in range(ROUNDS) for half in range(1 << bits)]

@@ -42,9 +42,14 @@ class Stream(BaseModel):
             places = [_migrated(place, name in anew) for name, place in zip(self.sources, places, strict=True)]
         if self.is_same_data(now):
             return tuple(places)
-        known = {source.fingerprint: place for source, place in zip(self.sources.values(), places, strict=True)}
-        kept = (known.pop(source.fingerprint, Place()) for source in now.sources.values())
-        return tuple(place._replace(taken=0, before_rota=0) for place in kept)
+        tokens = sum(place.taken - place.before_rota for place in places)
+        known = {
+            source.fingerprint: place._replace(
+                taken=0, before_rota=0, earlier=place.earlier + round(source.share * tokens)
+            )
+            for source, place in zip(self.sources.values(), places, strict=True)
+        }
+        return tuple(known.pop(source.fingerprint, Place()) for source in now.sources.values())
 
     def migration(self, now: "Stream") -> str | None:
         """A line on how `carry_over` departs from what the saved version would have read next. None if it does not."""

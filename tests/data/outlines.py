@@ -38,17 +38,25 @@ def mixed(*corpora_and_shares):
     return Mixture(tuple(Part(str(number), *part) for number, part in enumerate(corpora_and_shares)))
 
 
-def follow(mixture, lanes, tokens, seed=0):
-    """By source: the share of repeats among its tokens, and how many of its starts lay inside a document."""
+def follow(mixture, lanes, tokens, seed=0, branch=None):
+    """By source: the share of repeats among its tokens, and how many of its starts lay inside a document.
+
+    `branch` takes a lane at its end, and returns a lane that reads as many tokens again.
+    """
     read = [[] for _ in mixture.parts]
     inside = [0] * len(mixture.parts)
-    for number in range(lanes):
-        lane = Lane(mixture, number, lanes, seed)
+
+    def note(lane):
         for walk, (*_, span, document), first, size, is_start in lane.advance(tokens):
             column = document - span.first
             begin = int(span.shard.index) * 2**40 + span.columns[END, column] - span.tokens[column] + first
             read[lane.walks.index(walk)].append((begin, begin + size))
             inside[lane.walks.index(walk)] += is_start and first > 0
+
+    for number in range(lanes):
+        note(lane := Lane(mixture, number, lanes, seed))
+        if branch:
+            note(branch(lane))
     return [_repeated(pieces) for pieces in read], inside
 
 

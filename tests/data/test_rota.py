@@ -80,6 +80,19 @@ def test_new_shares_hold_from_a_branchs_first_step(web, before, after):
     assert lanes_by_source(branch, 60, cursors)[0][:, 0] == pytest.approx(after * LANES, abs=3.5)
 
 
+@pytest.mark.parametrize("after", [0.05, 0.12])
+def test_a_branch_goes_on_with_the_books_that_are_still_unread(after):
+    """The trunk reads 0.4 epochs of them."""
+    corpus = outline(books(125), 32)
+    web = outline([30_000] * 50_000, 32)
+    trunk, branch = (mixed((corpus, share), (web, 1 - share)) for share in (0.1, after))
+
+    def branched(lane):
+        return Lane(branch, lane.lane, 32, 0, stream(trunk).carry_over(lane.cursor, stream(branch)))
+
+    assert follow(trunk, 32, 4 * corpus.tokens // 32, branch=branched)[0][0] < 0.04
+
+
 @pytest.mark.parametrize("epochs", [0.5, 1, 1.4])
 def test_a_source_has_no_repeats_within_its_epoch_and_the_calculated_ones_after(web, epochs):
     corpus = outline(books(500), LANES)
