@@ -64,10 +64,6 @@ class Corpus:
     def name_of(self, shard: Shard) -> str:
         return shard.file
 
-    def tars(self) -> list[str]:
-        """The paths or URLs that the documents come from."""
-        return [self.path_of(shard) for shard in self.manifest.shards]
-
     def index_path_of(self, shard: Shard) -> str:
         if self.is_remote:
             return f"{self._cache}/{digest(self.folder, shard.model_dump())}.index.npy"

@@ -65,16 +65,10 @@ class ForeignCorpus(Corpus):
     def name_of(self, shard: Shard) -> str:
         return self._tars[shard.index]
 
-    def tars(self) -> list[str]:
-        return list(self._tars.values())
-
-    def index_path_of(self, shard: Shard) -> str:
-        return shard.index
-
     def tokenizer_files(self) -> dict[str, bytes]:
         return self.tokenizer.files
 
-    def documents(self, span: int) -> list[Document]:
+    def documents(self, span: int | Span) -> list[Document]:
         located = self.locate(span)
         records = [Record(located.shard.file, self.reading.choice.kind, data) for data in self.checked(located)]
         if self.tokenises:

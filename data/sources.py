@@ -18,10 +18,9 @@ UNREADABLE_TAR = re.compile(r"\.tar\.(lzma|lz4?|lzo|br|z|zip|7z)$", re.IGNORECAS
 
 def open_source(source: Source, lanes: int, tokenizer: str | None, prepare: bool = True) -> Corpus:
     """`tokenizer` is for shards that do not record one. The caller checks that the corpus's own suits the model."""
-    paths = [path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute()) for path in source.paths]
+    paths = [full_path(path) for path in source.paths]
     name = paths[0] + ", …" * (len(paths) > 1)
-    may_be_folder = not PATTERN_OR_TAR.search(name) if is_url(name) else os.path.isdir(name)  # noqa: PTH112
-    if len(paths) == 1 and may_be_folder and (manifest := Manifest.find(name)):
+    if len(paths) == 1 and may_be_folder(name) and (manifest := Manifest.find(name)):
         corpus = Corpus(name, lanes, manifest)
     elif own := _own_shards(tars := _find_tars(name, paths), lanes):
         corpus = own
@@ -30,6 +29,14 @@ def open_source(source: Source, lanes: int, tokenizer: str | None, prepare: bool
     if prepare:
         corpus.prepare()
     return corpus
+
+
+def full_path(path: str) -> str:
+    return path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute())
+
+
+def may_be_folder(path: str) -> bool:
+    return not PATTERN_OR_TAR.search(path) if is_url(path) else os.path.isdir(path)  # noqa: PTH112
 
 
 def _find_tars(name: str, paths: list[str]) -> list[File]:

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         mixture, held_out = open_corpora(config, Path(scratch))
         for opened in (*(part.corpus for part in mixture.parts), *held_out.values()):
             for span in {opened.spans * part // 16 for part in range(16)}:
-                opened.read(span)
+                opened.documents(span)
     verdict = judge(config, mixture, find_checkpoint(config, Alone()), options.amend)
     shapes = shapes_of(config.model)
     memory = plan.memory(config, shapes, ranks) | {"activations": plan.working_memory(config, shapes, ranks)}

@@ -1,23 +1,21 @@
 """Show what shards hold and check every byte of them, or show the text of one step of a run."""
 
 import argparse
-import io
-import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import load_config, recipe_names
+from longcarry.configs.load import recipe_names
 from longcarry.configs.schema import Config
-from longcarry.launch.arguments import positive
+from longcarry.launch.arguments import positive, read_config
 
 if TYPE_CHECKING:
     from longcarry.data.corpus import Corpus
     from longcarry.data.mixture import Mixture
 
-SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows")
+SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows", "ids")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--field")
     add("--member", metavar="EXTENSION")
     add("--windows", action=argparse.BooleanOptionalAction)
+    add("--ids", action=argparse.BooleanOptionalAction)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -58,18 +57,11 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _config(given: str, overrides: list[str]) -> Config | None:
-    path = _expanded(given)
+    path = Path(given).expanduser()
     if (path / "config.yaml").is_file() and (path / "checkpoints").is_dir():
-        return load_config(str(path / "config.yaml"), [f"run_dir={path}", *overrides])
+        return read_config(str(path / "config.yaml"), [f"run_dir={path}", *overrides])
     is_config = path.suffix.lower() in (".yaml", ".yml") or (given in recipe_names() and not path.is_dir())
-    return load_config(given, overrides) if is_config else None
-
-
-def _expanded(path: str) -> Path:
-    try:
-        return Path(path).expanduser()
-    except RuntimeError:
-        raise UserError(f"{path} is in the home of a user who does not exist; your own is ~/") from None
+    return read_config(given, overrides) if is_config else None
 
 
 def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
@@ -93,14 +85,13 @@ def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
 
 def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> None:
     from longcarry.data.replay import transcript
+    from longcarry.launch.trainer.checkpoint_format import despite_pruning
     from longcarry.launch.trainer.retrace import Retraced
 
     if not all(0 <= lane < config.data.lanes for lane in lanes):
         raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")
-    retraced = Retraced(config, _expanded(config.run_dir), mixture, step)
+    retraced = despite_pruning(lambda: Retraced(config, config.run_folder, mixture, step))
     tokenizer = mixture.parts[0].corpus.load_tokenizer()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a terminal that is not set to UTF-8
     for lane in lanes:
         lane_of, cursor = retraced.lane(lane)
         text = transcript(mixture, lane_of, cursor, retraced.end - retraced.begin, tokenizer)

@@ -2,14 +2,15 @@
 
 import fcntl
 import json
+import os
 import re
 import weakref
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -19,6 +20,8 @@ from longcarry.data.manifest import TokenizerRecord
 from longcarry.launch.trainer.files import lock
 from longcarry.launch.trainer.schedule import Schedules
 from longcarry.launch.trainer.stream import Stream
+
+T = TypeVar("T")
 
 RECORD = "checkpoint.json"
 KEEP = "KEEP"  # a checkpoint with this file in it is never deleted
@@ -61,7 +64,11 @@ class Checkpoint:
 
 class Damaged(UserError):
     def __init__(self, file: Path) -> None:
-        super().__init__(f"{file} is damaged or missing")
+        super().__init__(file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return f"{self.file} is damaged or missing"
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -87,16 +94,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def choose_checkpoint(folder: Path, choose: Callable[[Collection[int]], int] = max) -> Checkpoint | None:
-    """By its step, in a folder that a live run may be pruning. None if there is no checkpoint."""
-    while paths := by_step(folder):
-        path = paths[choose(paths)]
+def despite_pruning(choose_and_read: Callable[[], T]) -> T:
+    """Call it again if a live run has deleted a checkpoint between its listing and its reading."""
+    while True:
         try:
-            return read_checkpoint(path)
-        except Damaged:
-            if path.exists():
+            return choose_and_read()
+        except Damaged as error:
+            if error.file.name != RECORD or os.path.lexists(error.file.parent):
                 raise
-    return None
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    def read() -> Checkpoint | None:
+        paths = by_step(folder)
+        return read_checkpoint(paths[max(paths)]) if paths else None
+
+    return despite_pruning(read)
 
 
 def verify(checkpoint: Checkpoint, file: str) -> None:

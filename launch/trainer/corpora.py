@@ -4,7 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
-from longcarry.configs.data import BUILT_IN_CORPUS, DataConfig, Source, is_url
+from longcarry.configs.data import BUILT_IN_CORPUS, DataConfig, Source
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.corpus import Corpus
@@ -12,7 +12,7 @@ from longcarry.data.documents import read_documents, standard_library
 from longcarry.data.manifest import MANIFEST, Manifest, Shard
 from longcarry.data.mixture import Mixture, Part
 from longcarry.data.sharding import VALIDATION
-from longcarry.data.sources import PATTERN_OR_TAR, open_source
+from longcarry.data.sources import full_path, may_be_folder, open_source
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
 from longcarry.launch.pairing import check_stated_tokenizer, check_tokenizer
@@ -72,11 +72,10 @@ def vocab_size_for(data: DataConfig) -> int:
 
 def _own_folder(source: Source) -> str | None:
     """The source's path, if that is one folder of longcarry's shards."""
-    if len(source.paths) > 1 or source.path == BUILT_IN_CORPUS or PATTERN_OR_TAR.search(source.paths[0]):
+    if len(source.paths) > 1 or source.path == BUILT_IN_CORPUS:
         return None
-    path = source.paths[0]
-    folder = path.rstrip("/") if is_url(path) else str(Path(path).expanduser())
-    return folder if Manifest.find(folder) else None
+    folder = full_path(source.paths[0])
+    return folder if may_be_folder(folder) and Manifest.find(folder) else None
 
 
 def _check_held_out(parts: list[Part], held_out: dict[str, Corpus]) -> None:

@@ -60,7 +60,8 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     if checkpoint is None:
         engine.begin(first_weights(config.model, config.seed))
         return progress
-    path, record = checkpoint
+    path = checkpoint.path
+    record = checkpoint.record
     engine.begin(lambda name, _: load_file(path / weight_file(name))["weight"], record.updates)
     for name in engine.parameters:
         if engine.moments_of(name) and optimizer_file(name) in record.crc32:  # a frozen weight has none

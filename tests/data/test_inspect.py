@@ -231,8 +231,8 @@ def test_text_cannot_pass_for_a_mark_or_steer_the_terminal(tmp_path, inspect):
     ("arguments", "message"),
     [
         ("{config} --step=1 --lane=3", "--lane is from 0 to 2"),
-        ("~no-such-user/shards", "a user who does not exist"),
-        ("{config} --step=1 run_dir=~no-such-user", "a user who does not exist"),
+        ("~no-such-user/shards", "there is no such user"),
+        ("{config} --step=1 run_dir=~no-such-user", "there is no such user"),
         ("{config} --lane=0", "--lane goes with --step"),
         ("{config} --field=a", "as the key data.train.NAME.field"),
         ("{ours} --step=1", "--step needs a YAML file"),

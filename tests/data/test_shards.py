@@ -82,7 +82,7 @@ def test_parquet(tmp_path):
     table = pyarrow.table({"id": range(4), "body": TEXTS, "holed": ["a", "b", None, "d"]})
     pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=3)
     assert texts(shard(tmp_path / "out", path, "--field=body")) == TEXTS
-    for field, message in (("text", "choose one of ['id', 'body', 'holed']"), ("holed", "a.parquet, row 3: ")):
+    for field, message in (("text", "choose one of ['body', 'holed']"), ("holed", "a.parquet, row 3: ")):
         with pytest.raises(SystemExit, match=re.escape(message)):
             shard(tmp_path / "other", path, f"--field={field}")
 
@@ -121,7 +121,7 @@ def test_our_shards_keep_their_manifest_however_they_are_named(tmp_path, lines):
         ("a.jsonl", b'{"body": "a"}', "no field 'text'; choose one of ['body'] with --field"),
         ("a.jsonl", b'{"text": null}', "holds null, not text"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "half of a surrogate pair"),
-        ("a.json", b'[{"text": "a"}]', "not a JSON object"),
+        ("a.jsonl", b'"a"', "not a JSON object"),
         ("a.txt", "größer".encode("cp1252"), "a.txt: is not UTF-8 text"),
         ("a.txt", "wide".encode("utf-16"), "a.txt: is not UTF-8 text"),
         ("a.txt", "wide".encode("utf-16-le"), "it holds a zero byte"),

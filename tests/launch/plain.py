@@ -13,7 +13,7 @@ from longcarry.data.corpus import Corpus
 from longcarry.data.lanes import Lane
 from longcarry.data.mixture import Mixture
 from longcarry.launch.trainer.optimizer import orthogonalised
-from longcarry.launch.trainer.schedule import learning_rates
+from longcarry.launch.trainer.schedule import learning_rates, schedules_of
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
 from longcarry.model.weights import initialise
@@ -50,7 +50,7 @@ def train_plainly(config):
     lanes = [Lane(corpus, lane, data.lanes, config.seed) for lane in range(data.lanes)]
     state, curve, by_name = State.zeros(config.model, data.lanes), [], optimizers(config, model)
     for step in range(1, config.train.steps + 1):
-        rates, loss, length = learning_rates(config, step), 0, data.chunk * data.chunks_at(step)
+        rates, loss, length = learning_rates(schedules_of(config), step), 0, data.chunk * data.chunks_at(step)
         for name, weight in model.named_parameters():
             is_new = "injectors" in name or "moda" in name
             weight.requires_grad_(is_new or step > config.train.frozen_steps)

@@ -234,12 +234,14 @@ def test_a_checkpoint_that_is_being_read_outlasts_the_pruning(config_file, run):
 
 
 def test_a_reader_takes_another_checkpoint_when_its_choice_has_just_been_pruned(run):
-    def oldest_and_prune_it(steps):
-        if 3 in steps:
-            shutil.rmtree(run / "checkpoints/step-00000003")
-        return min(steps)
+    def list_and_be_overtaken(folder, itself=checkpoint_format.by_step):
+        paths = itself(folder)
+        if 6 in paths:
+            paths[6].rename(folder / "step-00000009")
+        return paths
 
-    assert checkpoint_format.choose_checkpoint(run / "checkpoints", oldest_and_prune_it).record.step == 6
-    (run / "checkpoints/step-00000006/checkpoint.json").unlink()
+    with mock.patch.object(checkpoint_format, "by_step", list_and_be_overtaken):
+        assert find_model(str(run)).checkpoint.path.name == "step-00000009"
+    (run / "checkpoints/step-00000009/checkpoint.json").unlink()
     with pytest.raises(UserError, match="damaged or missing"):
-        checkpoint_format.choose_checkpoint(run / "checkpoints")
+        find_model(str(run))

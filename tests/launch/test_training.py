@@ -119,7 +119,7 @@ def test_a_wrong_kernel_stops_a_run_that_asked_for_it_by_name(config_file):
 def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, config_file):
     lines, board = metrics(finished[0]), EventAccumulator(str(finished[0] / "tensorboard")).Reload()
     names = ["loss", "grad_norm", "lr", "tokens", "skipped", "attended_keys", "val_loss", "val_tokens"]
-    names += ["val_perplexity", "val_bits_per_byte", "val_memory_gain", "val_share_past_window"]
+    names += ["val_perplexity", "val_bits_per_byte", "val_memory_gain", "val_share_past_window", "dealing"]
     tags = {name: f"train/{name}" for name in names}
     tags |= {name: f"speed/{name}" for name in ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")}
     tags |= {f"data/{name}/main": f"data_{name}/main" for name in ("tokens", "epochs")}
