@@ -66,7 +66,7 @@ wheels: setup
 	rm -rf .whl
 	DS_BUILD_OPS=0 "$(BIN)/pip" wheel --quiet --no-deps --wheel-dir .whl deepspeed
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl pydantic
-	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps braceexpand einops hjson msgpack psutil py-cpuinfo webdataset
+	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps backports.zstd braceexpand einops hjson msgpack psutil py-cpuinfo webdataset
 	"$(BIN)/pip" download --quiet $(HOST) --dest .whl --no-deps $(PEERS) $(TORCHAO)
 
 # Needs no network and no setup: it takes the Python that is there, and the wheels in .whl if there are any.
