@@ -1,6 +1,5 @@
 """The set of implementations that a model runs on."""
 
-from functools import partial
 from typing import NamedTuple
 
 from longcarry.kernels import tokenwise
@@ -8,7 +7,8 @@ from longcarry.kernels.depth_attention import DepthAttention
 from longcarry.kernels.depth_attention import portable as portable_depth
 from longcarry.kernels.linear_attention import LinearAttention
 from longcarry.kernels.linear_attention import portable as portable_linear
-from longcarry.kernels.loss import Loss, linear_cross_entropy
+from longcarry.kernels.loss import Loss
+from longcarry.kernels.loss import portable as portable_loss
 from longcarry.kernels.scan import GatedScan
 from longcarry.kernels.scan import portable as portable_scan
 from longcarry.kernels.window_attention import WindowAttention
@@ -20,7 +20,7 @@ class Kernels(NamedTuple):
     linear_attention: LinearAttention
     depth_attention: DepthAttention
     window_attention: WindowAttention
-    loss: Loss = linear_cross_entropy
+    loss: Loss = portable_loss.linear_cross_entropy
     rms_norm: tokenwise.RMSNorm = tokenwise.rms_norm
     swiglu: tokenwise.SwiGLU = tokenwise.swiglu
 
@@ -45,11 +45,11 @@ def triton_kernels(device_type: str) -> Kernels:
     """Off a GPU these need TRITON_INTERPRET=1, set before this first call, and window attention stays portable."""
     from longcarry.kernels.depth_attention.fused import depth_attention
     from longcarry.kernels.linear_attention.fused import linear_attention
+    from longcarry.kernels.loss.fused import linear_cross_entropy
     from longcarry.kernels.scan.fused import gated_scan
 
     if device_type != "cuda":
-        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention)
+        return Kernels(gated_scan, linear_attention, depth_attention, PORTABLE.window_attention, linear_cross_entropy)
     from longcarry.kernels.window_attention.fused import window_attention
 
-    loss = partial(linear_cross_entropy, widening=True)
-    return Kernels(gated_scan, linear_attention, depth_attention, window_attention, loss)
+    return Kernels(gated_scan, linear_attention, depth_attention, window_attention, linear_cross_entropy)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels
-from longcarry.kernels.loss import token_scores
+from longcarry.kernels.loss.portable import token_scores
 from longcarry.model.attention import Attention
 from longcarry.model.block import Block, Execution, Statistics, parameter
 from longcarry.model.dsrn import Injector

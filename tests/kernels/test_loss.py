@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longcarry.kernels.checks import relative_error
-from longcarry.kernels.loss import TILE, linear_cross_entropy
+from longcarry.kernels.loss import TILE
+from longcarry.kernels.loss.portable import linear_cross_entropy
 from tests.support import BACKENDS, DEVICE
 
 TOKENS, VOCABULARY = 2 * TILE[DEVICE.type] + 7, 300
