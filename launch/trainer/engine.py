@@ -14,12 +14,14 @@ import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
 from longcarry.launch.trainer import carry
+from longcarry.launch.trainer.accumulation import add_gradients_directly
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
@@ -71,6 +73,8 @@ class Engine:
         with redirect_stdout(sys.stdout if config.log.deepspeed else io.StringIO()):  # in bf16 it prints its memory
             self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
         self._optimizer.allocate()
+        sums_locally = isinstance(self._deepspeed.optimizer, BF16_Optimizer)
+        self._hooks = add_gradients_directly(self._deepspeed.optimizer) if sums_locally else []
         self.updates = dict.fromkeys(GROUPS, 0)  # the steps that were not skipped
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32: DeepSpeed keeps only their working copies
 
@@ -170,6 +174,8 @@ class Engine:
 
     def close(self) -> None:
         """Free the device for the next stage's engine."""
+        for hook in self._hooks:
+            hook.remove()
         self._deepspeed.destroy()
         vars(self).clear()
         gc.collect()

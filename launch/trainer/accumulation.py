@@ -1,0 +1,32 @@
+"""A shorter way from a bf16 gradient to ZeRO-1's fp32 sum.
+
+For each weight and pass, DeepSpeed's bf16 optimizer zeroes a gradient, adds to it, casts it and adds it again. That
+moves 26 bytes a value in four kernels, where one kernel that moves 10 is enough.
+"""
+
+from functools import partial
+
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+PIECE = 2**24  # values; a CPU's norm of many more loses accuracy
+
+
+def add_gradients_directly(optimizer: BF16_Optimizer) -> list[RemovableHandle]:
+    """Returns the hooks, which hold on to the sums."""
+    hooks = []
+    for weights, sums in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
+        for weight, total in zip(weights, sums, strict=True):
+            hooks.append(weight.register_post_accumulate_grad_hook(partial(_add, total.view(weight.shape))))
+
+    # DeepSpeed now meets no gradient, and would take the norm of those alone that it had met.
+    pieces = [piece for flat in optimizer.fp32_groups_gradients_flat for piece in flat.split(PIECE)]
+    optimizer.get_grads_for_norm = lambda for_clipping=False: pieces if for_clipping else (pieces, {})
+    return hooks
+
+
+def _add(total: Tensor, weight: Tensor) -> None:
+    assert weight.grad is not None
+    total.add_(weight.grad)
+    weight.grad = None
