@@ -135,6 +135,7 @@ class TrainConfig(Section):
     precision: Literal["bf16", "fp32"] = "bf16"
     fp8: bool = False
     compile: bool | None = None
+    cuda_graph: bool = True
     kernels: Literal["triton", "numba", "portable"] | None = None
     activation_checkpointing: bool = False
     profile: tuple[PositiveInt, ...] = ()

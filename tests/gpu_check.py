@@ -32,6 +32,8 @@ BRANCHES = {
     "ZeRO-1, compiled": ["train.compile=true"],
     "ZeRO-3, compiled": ["train.compile=true", "train.zero=3", RECOMPUTE],
 }
+# Without sinks, whose gradient a GPU sums in no fixed order.
+REPLAY = ["train.precision=bf16", "train.compile=false", "train.carry=exact", "data.chunks_per_step=3", "model.sinks=0"]
 GRADIENT_TOLERANCE = 0.1  # for bf16's rounding through all layers
 
 
@@ -132,6 +134,22 @@ def run_training(recipe, scratch, deadline):
     return rows
 
 
+def run_replay(scratch, deadline):
+    """`exact` has every kind of pass, and two groups of lanes take turns at one graph."""
+    runs = []
+    for replayed in ("true", "false"):
+        lines, fault = train(
+            f"cuda_graph={replayed}", "tiny", [*REPLAY, f"train.cuda_graph={replayed}"], scratch, deadline
+        )
+        if fault:
+            return [("CUDA graph", False, fault)]
+        runs.append([(line["loss"], line["grad_norm"]) for line in lines])
+    if "CUDA graph" not in (scratch / "cuda_graph=true.log").read_text():
+        return [("CUDA graph", False, "none was recorded")]
+    equal = sum(replayed == plain for replayed, plain in zip(*runs, strict=True))
+    return [("CUDA graph", equal == STEPS, f"{equal} of {STEPS} steps are the same to the bit as without it")]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="qwen2-0.5b-dsrn-moda")
@@ -144,8 +162,9 @@ def main():
         use_checkout_and_wheels(scratch / "site")
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")  # or each process starts one worker a core
         tests = pool.submit(run_tests, scratch, deadline, min(12, max(1, len(os.sched_getaffinity(0)) - 3)))
+        replay = pool.submit(run_replay, scratch, deadline)
         training = run_training(options.recipe, scratch, deadline)
-        table = [("GPU", bool(gpu), gpu or "none: all ran on the CPU"), *tests.result(), *training]
+        table = [("GPU", bool(gpu), gpu or "none: all ran on the CPU"), *tests.result(), *replay.result(), *training]
     print(f"\n{options.recipe}, {time.monotonic() - began:.0f} s")
     for name, good, detail in table:
         print(f"{name:<28}{'ok' if good else 'FAILED':<8}{detail}")

@@ -19,6 +19,7 @@ FREE = (
     "train.zero",
     "train.offload_optimizer",
     "train.compile",
+    "train.cuda_graph",
     "train.kernels",
     "train.activation_checkpointing",
     "train.profile",

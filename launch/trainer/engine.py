@@ -14,14 +14,13 @@ import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
 from longcarry.launch.trainer import carry
-from longcarry.launch.trainer.accumulation import add_gradients_directly
+from longcarry.launch.trainer.accumulation import add_gradients_directly, sums_locally
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
@@ -70,11 +69,13 @@ class Engine:
             weight.requires_grad_(learns(name, frozen))
 
         self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, spacers, self._orthogonalise)
-        with redirect_stdout(sys.stdout if config.log.deepspeed else io.StringIO()):  # in bf16 it prints its memory
+        self.sums_locally = sums_locally(config)
+        chatter = redirect_stdout(sys.stdout if config.log.deepspeed else io.StringIO())  # in bf16 it prints its memory
+        # Under autograd, that optimizer's flat buffers would tie each weight to this stream, which no graph records.
+        with chatter, torch.set_grad_enabled(not self.sums_locally):
             self._deepspeed, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
         self._optimizer.allocate()
-        sums_locally = isinstance(self._deepspeed.optimizer, BF16_Optimizer)
-        self._hooks = add_gradients_directly(self._deepspeed.optimizer) if sums_locally else []
+        self._hooks = add_gradients_directly(self._deepspeed.optimizer) if self.sums_locally else []
         self.updates = dict.fromkeys(GROUPS, 0)  # the steps that were not skipped
         self._frozen: dict[str, Tensor] = {}  # this rank's share, in fp32: DeepSpeed keeps only their working copies
 

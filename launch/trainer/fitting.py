@@ -26,7 +26,7 @@ def fit(engine: Engine) -> Layout:
     most = -(-config.data.lanes // ranks.size)
     dealt = (deal(config.data.lanes, rows, ranks.rank, ranks.size) for rows in range(1, most + 1))
     layouts = {one.rows: one for one in dealt if len(one.groups) * one.rows <= (1 + MOST_FILLER) * most}
-    limit = _limit(config.train.memory_gib, ranks)
+    limit = memory_limit(config.train.memory_gib, ranks)
     while True:
         engine.backward(engine.filler_loss())  # every later pass of a step runs beside its gradients
         resting = _at_rest(ranks.device)
@@ -46,7 +46,7 @@ def fit(engine: Engine) -> Layout:
         engine.rows = rows
 
 
-def _limit(gib: float | None, ranks: Ranks) -> float:
+def memory_limit(gib: float | None, ranks: Ranks) -> float:
     device = ranks.device
     if device.type == "cuda":
         there = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

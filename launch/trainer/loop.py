@@ -13,6 +13,7 @@ from longcarry.data.batches import batches
 from longcarry.data.layout import Layout
 from longcarry.data.mixture import Mixture
 from longcarry.launch.trainer.checkpoint_format import Record, folder_name
+from longcarry.launch.trainer.cuda_graph import fastest_passes
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.monitor import Monitor
 from longcarry.launch.trainer.progress import Progress, snapshot
@@ -46,12 +47,13 @@ class Run:
         engine, config, progress = self.engine, self.engine.config, self.progress
         stream = batches(self.mixture, config.data, config.seed, self.layout, progress.cursors, progress.step)
         end = min(config.train.frozen_steps, config.train.steps) if engine.frozen else config.train.steps
+        passes = fastest_passes(engine)
         while True:
             began = time.perf_counter()
             batch = next(stream)
             waited = time.perf_counter() - began
             with self._profiled(progress.step + 1):
-                values = take_step(engine, self.layout, batch, self.schedules, progress)
+                values = take_step(engine, self.layout, batch, self.schedules, progress, passes)
             step, last = progress.step, progress.step == end
             self.monitor.log(engine, progress, values, time.perf_counter() - began, waited, last)
 

@@ -52,9 +52,11 @@ class Ranks(NamedTuple):
     def largest(self, value: Tensor | float | list[float]) -> Tensor:
         return self.total(value, dist.ReduceOp.MAX)
 
-    def upload(self, array: np.ndarray) -> Tensor:
+    def upload(self, array: np.ndarray | Tensor) -> Tensor:
         """Through pinned memory, so that the host does not wait for the work that is already queued."""
         self.watch.beat()
+        if isinstance(array, Tensor):
+            return array.to(self.device)
         tensor = torch.from_numpy(array)
         return (tensor.pin_memory() if self.device.type == "cuda" else tensor).to(self.device, non_blocking=True)
 

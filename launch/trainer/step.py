@@ -1,29 +1,32 @@
 """One optimizer step."""
 
 import math
-from functools import partial
 from statistics import fmean, stdev
 
 import torch
 
 from longcarry.data.batches import Batch
 from longcarry.data.layout import Layout
-from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import Engine
+from longcarry.launch.trainer.passes import GroupPasses, take_passes
 from longcarry.launch.trainer.progress import Progress
 from longcarry.launch.trainer.schedule import Schedules, learning_rates
-from longcarry.model.decoder import Output
 
 REMEMBERED_LOSSES = 128
 LOSSES_TO_JUDGE_BY = 16
 
 
 def take_step(
-    engine: Engine, layout: Layout, batch: Batch, schedules: Schedules, progress: Progress
+    engine: Engine,
+    layout: Layout,
+    batch: Batch,
+    schedules: Schedules,
+    progress: Progress,
+    passes: GroupPasses = take_passes,
 ) -> dict[str, float]:
     """Advance the weights and `progress`. Returns the step's measurements."""
     config, recent = engine.config, progress.recent_losses
-    values = _accumulate(engine, layout, batch, progress)
+    values = _accumulate(engine, layout, batch, progress, passes)
     if deviations := config.train.skip_spikes:
         can_judge = len(recent) >= LOSSES_TO_JUDGE_BY
         values["spike"] = int(can_judge and values["loss"] > fmean(recent) + deviations * stdev(recent))
@@ -43,23 +46,20 @@ def take_step(
     return values | {"tokens": progress.tokens, "skipped": int(skipped)}
 
 
-def _accumulate(engine: Engine, layout: Layout, batch: Batch, progress: Progress) -> dict[str, float]:
+def _accumulate(
+    engine: Engine, layout: Layout, batch: Batch, progress: Progress, passes: GroupPasses
+) -> dict[str, float]:
     """Sums stay on the device until the last pass, so the host never waits for a micro-batch."""
     ranks, data = engine.ranks, engine.config.data
     targets = ranks.total(sum(int((micro.targets >= 0).sum()) for chunks in batch.groups for micro in chunks))
     targets = targets.clamp(min=1).float()
-    losses, measured, names = [], [], ["loss"]
-
-    def note(lanes: int, output: Output) -> torch.Tensor:
-        assert output.loss is not None
-        names[1:] = output.statistics
-        losses.append(output.loss.detach())
-        measured.append(torch.stack(list(output.statistics.values()))[:, :lanes].detach())  # without filler rows
-        return output.loss / targets
-
-    passes = carry.PROCEDURES[engine.config.train.carry]
+    losses = []
+    measured = []
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
-        progress.states[group] = passes(engine, chunks, progress.states[group], partial(note, len(lanes)))
-    loss = torch.stack(losses).double().sum() / targets
+        outcome = passes(engine, chunks, progress.states[group], targets)
+        progress.states[group] = outcome.state
+        losses.append(outcome.losses)
+        measured.append(outcome.statistics[:, :, : len(lanes)].flatten(1))  # without filler rows
+    loss = torch.cat(losses).double().sum() / targets
     means = torch.cat(measured, 1).double().sum(1) / (data.lanes * len(batch.groups[0]))
-    return dict(zip(names, ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))
+    return dict(zip(["loss", *outcome.names], ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))

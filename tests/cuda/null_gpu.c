@@ -110,6 +110,35 @@ const char *cudaGetErrorString(cudaError_t error) { return "refused by the null 
 const char *cudaGetErrorName(cudaError_t error) { return "cudaErrorNullGpu"; }
 CUresult cuGetErrorString(CUresult error, const char **text) { return ANSWER(text, cudaGetErrorString(0)); }
 
+// ---- Graphs. While one is recorded, nothing may involve the host.
+
+static cudaStream_t recorded_stream;
+static long recordings;
+
+static enum cudaStreamCaptureStatus status_of(cudaStream_t stream) { return stream && stream == recorded_stream; }
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+  recordings++;
+  return ANSWER(&recorded_stream, stream);
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
+  recorded_stream = 0;
+  return NEW_HANDLE(graph);
+}
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+  return ANSWER(status, status_of(stream));
+}
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
+                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
+                                     size_t *count) {
+  if (id) *id = recordings;
+  return ANSWER(status, status_of(stream));
+}
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) { return ANSWER(count, 1); }
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t graph, unsigned long long flags) {
+  return NEW_HANDLE(runnable);
+}
+
 // ---- Memory
 
 #define BASE ((char *)0x200000000000)
@@ -169,6 +198,7 @@ static void clear(char *begin, size_t size) {
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
+  if (recorded_stream && !(on_device(to) && on_device(from))) return cudaErrorStreamCaptureUnsupported;
   if (size > SMALL_COPY) {
     if (!on_device(to)) clear(to, size);
     return 0;
@@ -200,7 +230,7 @@ void (*null_gpu_on_wait)(void);  // observer.py sets it
 
 static cudaError_t wait_for_device(void) {
   if (null_gpu_on_wait) null_gpu_on_wait();
-  return 0;
+  return recorded_stream ? cudaErrorStreamCaptureUnsupported : 0;
 }
 
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
@@ -218,12 +248,6 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return NEW_HANDLE(stream); }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) { return NEW_HANDLE(event); }
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t begin, cudaEvent_t end) { return ANSWER(ms, 20); }
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return ANSWER(status, 0); }
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status, unsigned long long *id,
-                                     cudaGraph_t *graph, const cudaGraphNode_t **nodes, const cudaGraphEdgeData **edges,
-                                     size_t *count) {
-  return ANSWER(status, 0);
-}
 
 // ---- Kernels
 
@@ -245,11 +269,13 @@ static int is_launchable(dim3 grid, dim3 block, size_t shared) {
 // torch's own kernels come through the runtime.
 static __thread dim3 pushed_grid, pushed_block;
 static __thread size_t pushed_shared;
+static __thread void *pushed_stream;
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void *stream) {
   pushed_grid = grid;
   pushed_block = block;
   pushed_shared = shared;
+  pushed_stream = stream;
   return 0;
 }
 
@@ -257,17 +283,19 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, 
   *grid = pushed_grid;
   *block = pushed_block;
   *shared = pushed_shared;
+  *(void **)stream = pushed_stream;
   return 0;
 }
 
 cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                                cudaStream_t stream) {
   if (!is_launchable(grid, block, shared)) return last_error = cudaErrorInvalidConfiguration;
+  if (recorded_stream && stream != recorded_stream) return last_error = cudaErrorStreamCaptureImplicit;
   return run_kernel();
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launch, const void *kernel, void **arguments) {
-  return __cudaLaunchKernel(0, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes, 0);
+  return __cudaLaunchKernel(0, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes, launch->stream);
 }
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *kernel) {
@@ -294,12 +322,13 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, uns
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {
   dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
+  if (recorded_stream && stream != recorded_stream) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
   return is_launchable(grid, block, shared) ? run_kernel() : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *launch, CUfunction kernel, void **arguments, void **extra) {
   return cuLaunchKernel(kernel, launch->gridDimX, launch->gridDimY, launch->gridDimZ, launch->blockDimX,
-                        launch->blockDimY, launch->blockDimZ, launch->sharedMemBytes, 0, arguments, extra);
+                        launch->blockDimY, launch->blockDimZ, launch->sharedMemBytes, launch->hStream, arguments, extra);
 }
 
 // ---- cuBLAS and NCCL

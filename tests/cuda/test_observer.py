@@ -7,7 +7,7 @@ from tests.cuda.null_gpu import RTX_4090, longcarry
 
 @pytest.mark.covering
 def test_a_misaligned_pointer_a_wait_and_a_late_compilation_are_all_found(short_run):
-    keys = ["train.steps=2", "data.lanes=2", "model.num_hidden_layers=4"]
+    keys = ["train.steps=2", "data.lanes=2", "model.num_hidden_layers=4", "train.cuda_graph=false"]
     outcome = longcarry("train", "qwen2-0.5b-dsrn-moda", *short_run, *keys, entry="tests.cuda.test_observer")
     assert outcome.status == 0, outcome.output
     kinds = {fault.partition(":")[0] for fault in outcome.faults}

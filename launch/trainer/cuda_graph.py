@@ -1,0 +1,67 @@
+"""A group's passes as one CUDA graph. Launching their thousands of kernels takes the host as long as they run."""
+
+import torch
+from torch import Tensor
+
+from longcarry.data.batches import MicroBatch
+from longcarry.kernels.backends import PORTABLE
+from longcarry.launch.trainer.engine import Engine
+from longcarry.launch.trainer.fitting import USABLE, memory_limit
+from longcarry.launch.trainer.passes import GroupPasses, Outcome, take_passes
+from longcarry.model.state import State
+
+
+def fastest_passes(engine: Engine) -> GroupPasses:
+    """The engine must have rehearsed. Both ways compute the same, so each rank chooses for itself."""
+    if not _can_replay(engine):
+        return take_passes
+    engine.ranks.say("passes: replayed from a CUDA graph")
+    return Replay()
+
+
+def _can_replay(engine: Engine) -> bool:
+    train = engine.config.train
+    device = engine.ranks.device
+    # A graph repeats the kernels alone. Other ZeRO stages do more in a pass, and portable attention asks the host.
+    asks_the_host = engine.model.execution.kernels.window_attention is PORTABLE.window_attention
+    if device.type != "cuda" or not train.cuda_graph or not engine.sums_locally or asks_the_host:
+        return False
+    # A graph keeps its working memory to itself, so updates and evaluations need up to as much again.
+    peak = torch.cuda.max_memory_allocated(device)
+    working = peak - torch.cuda.memory_allocated(device)
+    return peak + working <= USABLE * memory_limit(train.memory_gib, engine.ranks)
+
+
+class Replay:
+    """In place of `take_passes`. The graph reads and writes fixed tensors, so inputs and outputs are copied."""
+
+    def __init__(self) -> None:
+        self._recording: _Recording | None = None
+
+    def __call__(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
+        if self._recording is None or len(self._recording.chunks) != len(chunks):
+            self._recording = None  # frees its memory for the next
+            self._recording = _Recording(engine, chunks, state, targets)
+        return self._recording.replay(engine, chunks, state, targets)
+
+
+class _Recording:
+    def __init__(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> None:
+        """Recording runs no kernel, so it adds nothing to the gradient."""
+        self.chunks = [MicroBatch._make(map(engine.ranks.upload, micro)) for micro in chunks]
+        self.state = state.map(Tensor.clone)
+        self.targets = targets.clone()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # NCCL's watchdog goes on beside it
+            self.outcome = take_passes(engine, self.chunks, self.state, self.targets)
+
+    def replay(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
+        for fixed, micro in zip(self.chunks, chunks, strict=True):
+            for tensor, array in zip(fixed, micro, strict=True):
+                tensor[:] = engine.ranks.upload(array)
+        for fixed_part, part in zip(self.state.tensors().values(), state.tensors().values(), strict=True):
+            fixed_part.copy_(part)
+        self.targets.copy_(targets)
+        self.graph.replay()
+        state, losses, statistics, names = self.outcome
+        return Outcome(state.map(Tensor.clone), losses.clone(), statistics.clone(), names)

@@ -1,0 +1,40 @@
+"""One group of lanes' passes of a step, and what they measure. It all stays on the device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longcarry.data.batches import MicroBatch
+from longcarry.launch.trainer import carry
+from longcarry.launch.trainer.engine import Engine
+from longcarry.model.decoder import Output
+from longcarry.model.state import State
+
+
+class Outcome(NamedTuple):
+    state: State
+    losses: Tensor  # [chunks]: each one's sum
+    statistics: Tensor  # [names, chunks, rows]
+    names: list[str]
+
+
+GroupPasses = Callable[[Engine, list[MicroBatch], State, Tensor], Outcome]
+
+
+def take_passes(engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
+    """Adds to the step's gradient. `targets` counts those of the whole step, on all ranks."""
+    losses = []
+    statistics = []
+    names: list[str] = []
+
+    def note(output: Output) -> Tensor:
+        assert output.loss is not None
+        names[:] = output.statistics
+        losses.append(output.loss.detach())
+        statistics.append(torch.stack(list(output.statistics.values())).detach())
+        return output.loss / targets
+
+    state = carry.PROCEDURES[engine.config.train.carry](engine, chunks, state, note)
+    return Outcome(state, torch.stack(losses), torch.stack(statistics, 1), names)
