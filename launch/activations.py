@@ -66,10 +66,12 @@ def _injector(config: Config) -> int:
 
 
 def _loss(config: Config, rows: int) -> int:
-    """Bytes: the head's fp32 gradient, and a tile's logits and their gradient beside the last tile's."""
+    """Bytes: the head's fp32 gradient, and a tile's logits, which the Triton kernel overwrites with theirs."""
     model = config.model
     width = DTYPES[config.train.precision].itemsize
-    by_logit = 3 * width if _is_compiled(config) else {2: 10, 4: 8}[width]  # eager code takes the softmax in fp32
+    by_logit = width
+    if config.train.kernels == "portable":
+        by_logit = 2 * width if _is_compiled(config) else {2: 8, 4: 4}[width]  # eager code takes the softmax in fp32
     return model.vocab_size * (4 * model.hidden_size + min(rows * config.data.chunk, TILE["cuda"]) * by_logit)
 
 

@@ -9,7 +9,7 @@ from longcarry.data.mixture import Mixture
 from longcarry.data.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
 from longcarry.launch.trainer.optimizer import takes_muon
-from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
+from longcarry.launch.trainer.settings import DTYPES, deepspeed_config, sums_locally
 from longcarry.model.state import State
 from longcarry.model.weights import parameters_by_part
 
@@ -43,7 +43,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     layout, in_host_memory = _layout(config, ranks), train.offload_optimizer
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
     gradients = {
-        1: 6 * count if width == 2 and not in_host_memory else 4 * count + bucket,  # an fp32 sum, and one pass's own
+        1: 4 * count if sums_locally(config) else 4 * count + bucket,
         2: 0 if in_host_memory else 4 * count / ranks,
         3: 4 * count / ranks + bucket,
     }

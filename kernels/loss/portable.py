@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from longcarry.kernels import compiling
-from longcarry.kernels.loss.tiled import over_tiles, tile_of
+from longcarry.kernels.loss.tiled import over_tiles
+
+SCORES_TILE = 1024  # tokens; their softmax is uncompiled, and takes six bytes a logit
 
 
 def _tile_loss(logits: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor | None]:
@@ -23,9 +25,8 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: b
 @torch.no_grad()
 def token_scores(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     """[2, ...] in fp32: each token's loss, and whether its target is the likeliest. Both are 0 where it is masked."""
-    tile = tile_of(x)
     scores = []
-    for rows, wanted in zip(x.flatten(0, -2).split(tile), targets.flatten().split(tile), strict=True):
+    for rows, wanted in zip(x.flatten(0, -2).split(SCORES_TILE), targets.flatten().split(SCORES_TILE), strict=True):
         logits = rows @ weight.T
         is_likeliest = logits.argmax(1) == wanted
         loss, _ = _tile_loss(logits, wanted.clamp(min=0)[:, None], with_gradient=False)

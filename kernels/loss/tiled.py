@@ -14,7 +14,7 @@ from longcarry.kernels.select import zero_where
 TileLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
-def tile_of(x: Tensor) -> int:
+def _tile_of(x: Tensor) -> int:
     return TILE.get(x.device.type, TILE["cuda"])
 
 
@@ -43,8 +43,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         x = zero_where(masked, x)  # so a masked token adds nothing to d_weight
         targets = targets[:, None].clamp(min=0)
         losses = []
-        for begin in range(0, len(x), tile_of(x)):
-            rows = slice(begin, begin + tile_of(x))
+        for begin in range(0, len(x), _tile_of(x)):
+            rows = slice(begin, begin + _tile_of(x))
             loss, d_logits = tile_loss(x[rows] @ weight.T, targets[rows], learning)
             losses.append(loss)
             if d_logits is not None and d_x is not None:

@@ -10,15 +10,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from longcarry.configs.schema import Config
-
 PIECE = 2**24  # values; a CPU's norm of many more loses accuracy
-
-
-def sums_locally(config: Config) -> bool:
-    """Whether DeepSpeed takes its bf16 optimizer, under which ranks exchange nothing until the step's end."""
-    train = config.train
-    return train.zero == 1 and train.precision == "bf16" and not train.offload_optimizer
 
 
 def add_gradients_directly(optimizer: BF16_Optimizer) -> list[RemovableHandle]:

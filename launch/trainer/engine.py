@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from longcarry.configs.schema import Config
 from longcarry.data.batches import MicroBatch, pack
 from longcarry.launch.trainer import carry
-from longcarry.launch.trainer.accumulation import add_gradients_directly, sums_locally
+from longcarry.launch.trainer.accumulation import add_gradients_directly
 from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
@@ -33,7 +33,7 @@ from longcarry.launch.trainer.optimizer import (
     takes_muon,
 )
 from longcarry.launch.trainer.ranks import Ranks
-from longcarry.launch.trainer.settings import DTYPES, deepspeed_config
+from longcarry.launch.trainer.settings import DTYPES, deepspeed_config, sums_locally
 from longcarry.model.block import Block, Execution, parameter
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State

@@ -10,6 +10,12 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_BUCKET = 100_000_000
 
 
+def sums_locally(config: Config) -> bool:
+    """Whether DeepSpeed takes its bf16 optimizer, under which ranks exchange nothing until the step's end."""
+    train = config.train
+    return train.zero == 1 and train.precision == "bf16" and not train.offload_optimizer
+
+
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     layer = 16 * config.model.hidden_size**2  # its parameters, roughly
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one

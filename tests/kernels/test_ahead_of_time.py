@@ -15,7 +15,7 @@ def test_every_kernel_compiles_at_every_recipes_shapes_to_fast_code(architecture
     script = Path(__file__).with_name("ahead_of_time.py")
     output = subprocess.check_output([sys.executable, script, str(architecture)], env=environment, text=True)
     binaries = [json.loads(line) for line in output.splitlines()]
-    assert len({binary["kernel"] for binary in binaries}) == 10
+    assert len({binary["kernel"] for binary in binaries}) == 11
     assert [binary for binary in binaries if binary["spilled"] or binary["shared"] > SHARED_MEMORY] == []
     in_bf16 = [binary for binary in binaries if binary["dtype"] == "bf16"]
     assert [binary for binary in in_bf16 if not {"64", "128"} & set(binary["loads"])] == []
