@@ -84,6 +84,8 @@ def test_it_starts_steps_saves_and_resumes(case, short_run, tmp_path, capsys):
         for line in ("kernels: Triton, checked", "proof: passed", f"ranks: {case.ranks} on cuda", beginning):
             assert line in outcome.output
         assert "Warning" not in outcome.output
+        if case.recipe.startswith("qwen2-0.5b-dsrn") and case.card == H100 and not case.keys:
+            assert "replayed from a CUDA graph" in outcome.output
     lines = metrics(tmp_path / "run")
     assert column(lines, "step") == [1, 2, 3] and "val_loss" in lines[-1]
     shutil.rmtree(tmp_path / "run")
