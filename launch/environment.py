@@ -22,17 +22,23 @@ def prepare_environment() -> tuple[int, int]:
         else:
             env.update(RANK="0", WORLD_SIZE="1")
     env.setdefault("LOCAL_RANK", "0")
-    if not env.get("TRITON_CACHE_DIR") or not env.get("TORCHINDUCTOR_CACHE_DIR"):
-        caches = _node_folder()
-        env.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
-        env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))
-    env.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it has been; Triton 3.9 warns at each start unless it is set
+    prepare_compilers()
     # OpenMP's threads would spin for milliseconds after each operation, on the cores that the Numba kernels need.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     # Ranks that each take every core slow one another many times over.
     if (sharing := int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)) > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sharing)))
     return int(env["RANK"]), int(env["WORLD_SIZE"])
+
+
+def prepare_compilers() -> None:
+    """Also for a command that compiles nothing itself, since some of torch's own kernels are in Triton."""
+    env = os.environ
+    if not env.get("TRITON_CACHE_DIR") or not env.get("TORCHINDUCTOR_CACHE_DIR"):
+        caches = _node_folder()
+        env.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
+        env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))
+    env.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it has been; Triton 3.9 warns at each start unless it is set
 
 
 def node_name() -> str:

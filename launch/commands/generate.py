@@ -9,6 +9,7 @@ from itertools import islice
 
 from longcarry.configs.errors import UserError
 from longcarry.launch.arguments import positive
+from longcarry.launch.environment import prepare_compilers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +33,7 @@ def run(options: argparse.Namespace) -> None:
     if options.temperature == 0 and (options.top_k or options.top_p < 1):
         raise UserError("--top-k and --top-p narrow sampling; give a --temperature too")
     text = _prompt(options.prompt)
+    prepare_compilers()
 
     import torch
     from tokenizers.decoders import DecodeStream
