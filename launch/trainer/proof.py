@@ -4,6 +4,7 @@ A compiler's mistakes depend on the device, the shapes and what is fused with wh
 the model, with one block for each compiled graph, that goes through the run's own kinds of passes at its own sizes.
 """
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -48,6 +49,7 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
     began = time.perf_counter()
     tolerance = TOLERANCES["fp8" if train.fp8 else train.precision]
     by_place = ranks.by_place(_errors(config, execution, rows, ranks, frozen))
+    gc.collect()  # compiling leaves the shallow model in a cycle, and at 7B that holds 3 GiB
     if ranks.device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(ranks.device)  # the logged peak is training's
