@@ -1,6 +1,7 @@
 """A trained model's config.json as a `ModelConfig`, and what may be added to it without changing its logits."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ from pydantic import ValidationError
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
+GENERATION = "generation_config.json"
 SINKS = 4  # weights that were trained with full attention lean on a document's first tokens
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 # By model_type, the context length that transformers takes where config.json gives none.
@@ -71,10 +73,20 @@ def _fixed(model: ModelConfig) -> dict[str, Any]:
     return fixed
 
 
+def place_of(name: str) -> str:
+    """A folder's absolute path, or else the name as it is."""
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111, as a Path raises on an unknown user
+    return str(folder.absolute()) if name and folder.is_dir() else name
+
+
 def file_of(name: str, file: str) -> Path | None:
     """In a folder, or fetched from the hub into its cache. None if there is no such file."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder / file if (folder / file).is_file() else None
+    if (place := Path(place_of(name))).is_absolute() and place.is_dir():
+        return place / file if (place / file).is_file() else None
+    if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
+        raise UserError(f"{name} is a file; name the folder that holds it")
+    if name.startswith(("/", ".", "~")):
+        raise UserError(f"there is no folder {name}")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -84,6 +96,32 @@ def file_of(name: str, file: str) -> Path | None:
         return None
     except Exception as error:  # the hub's errors share no narrower class across its releases
         raise UserError(f"{name} is not a folder, and cannot be had from the hub: {error}") from None
+
+
+def json_object(content: bytes, what: str) -> dict[str, Any]:
+    try:
+        fields = json.loads(content)
+    except ValueError as error:
+        raise UserError(f"{what} is damaged: {error}") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{what} is damaged: it is not a JSON object")
+    return fields
+
+
+def stop_ids_of(name: str) -> list[int]:
+    """The ids at which transformers ends the model's text."""
+    for file in (GENERATION, "config.json"):
+        if (path := file_of(name, file)) and (stop_ids := stop_ids_in(path.read_bytes(), str(path))):
+            return stop_ids
+    return []
+
+
+def stop_ids_in(content: bytes, what: str) -> list[int]:
+    given = json_object(content, what).get("eos_token_id")
+    stop_ids = [] if given is None else given if isinstance(given, list) else [given]
+    if not all(isinstance(number, int) for number in stop_ids):
+        raise UserError(f"{what} has the eos_token_id {json.dumps(given)}, which is neither an id nor a list of ids")
+    return [number for number in stop_ids if number >= 0]
 
 
 def read_pretrained(name: str) -> Pretrained:

@@ -1,7 +1,9 @@
-"""The shard format, version 1. docs/data.md describes it."""
+"""The shard format, version 2. docs/data.md describes it."""
 
 import hashlib
 import json
+import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, Self
 
@@ -9,14 +11,15 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.output import UNFINISHED as UNFINISHED
 from longcarry.data.remote import Unavailable
 from longcarry.data.storage import read_whole
+from longcarry.data.tokenizer import TokenizerRecord
 
 MANIFEST = "manifest.json"
-UNFINISHED = ".partial"  # the folder in which shards are made
 HOW_TO_SHARD = "Make one with `longcarry shard INPUT --out DIR --tokenizer NAME`"
 FORMAT: Final = "longcarry-shards"
-VERSION = 1
+VERSION = 2
 TOKEN = np.dtype("<u4")
 
 # The rows of a shard's index, which has a column for each document.
@@ -35,21 +38,14 @@ class Shard(BaseModel):
     index_crc32: int
 
 
-class TokenizerRecord(BaseModel):
-    name: str
-    fingerprint: str
-    vocab_size: int
-    eos_id: int
-
-    def gives_the_ids_of(self, other: Self) -> bool:
-        return (self.fingerprint, self.eos_id) == (other.fingerprint, other.eos_id)
+TokenizerFile = Literal["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
 
 
 class Manifest(BaseModel):
     format: Literal["longcarry-shards"] = FORMAT
     version: int = VERSION
     tokenizer: TokenizerRecord
-    tokenizer_crc32: dict[Literal["tokenizer.json", "tokenizer_config.json"], int] = {}  # of the files beside it
+    tokenizer_crc32: dict[TokenizerFile, int] = {}  # of the files beside it
     recipe: str | None = None  # a digest of the inputs and options of `longcarry shard`
     reading: int | None = Field(None, exclude=True)  # of another tool's shards: a checksum of how they are read
     skipped: int = 0  # bad records
@@ -72,6 +68,22 @@ class Manifest(BaseModel):
         )
         return hashlib.sha256(identity.encode()).hexdigest()
 
+    def tokenizer_files(self, folder: Path | str) -> dict[str, bytes]:
+        """`bytes` has none."""
+        files: dict[str, bytes] = {}
+        for file, checksum in self.tokenizer_crc32.items():
+            files[file] = read_whole(f"{folder}/{file}")
+            if zlib.crc32(files[file]) != checksum:
+                raise UserError(f"{folder}/{file} is damaged: it is not the file that the shards were made with")
+        return files
+
+    def _identified(self, folder: Path | str) -> Self:
+        """Version 1 did not record the tokenizer's identity, but has its files."""
+        if self.tokenizer.identity is None:
+            with suppress(UserError, FileNotFoundError):  # whatever needs those files reports their damage
+                self.tokenizer = self.tokenizer.identified(self.tokenizer_files(folder))
+        return self
+
     @classmethod
     def read(cls, folder: Path | str) -> Self:
         if (manifest := cls.find(folder)) is None:
@@ -90,7 +102,7 @@ class Manifest(BaseModel):
             record = json.loads(content)
             if record["version"] > VERSION:
                 raise UserError(f"{path} has format version {record['version']}; upgrade longcarry to read it")
-            return cls.model_validate(record)
+            return cls.model_validate(record)._identified(folder)
         except (FileNotFoundError, NotADirectoryError, Unavailable):
             return None
         except (ValueError, KeyError, TypeError) as error:

@@ -14,9 +14,10 @@ QUESTION = ". The key is {}"
 
 class Recall:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._statements = tokenizer.encode([STATEMENT.format(key) for key in KEYS])
-        self._questions = tokenizer.encode([QUESTION.format(key) for key in KEYS])
-        (self._filler,) = tokenizer.encode([FILLER])
+        what = "the recall task"
+        self._statements = tokenizer.encode([STATEMENT.format(key) for key in KEYS], what)
+        self._questions = tokenizer.without_bos().encode([QUESTION.format(key) for key in KEYS], what)
+        (self._filler,) = tokenizer.without_bos().encode([FILLER], what)
 
     def document(self, key: int, distance: int) -> np.ndarray:
         """Its last token is the answer, `distance` tokens after the key, or as near as the question allows."""

@@ -4,8 +4,8 @@ One process writes for all that tokenise, so it goes without webdataset's writer
 """
 
 import io
+import logging
 import tarfile
-import tempfile
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
@@ -17,9 +17,10 @@ from typing import IO, Any
 import numpy as np
 
 from longcarry.configs.errors import UserError
-from longcarry.data.manifest import MANIFEST, TOKEN, UNFINISHED, Manifest, Shard
+from longcarry.configs.output import filling, not_empty
+from longcarry.data.manifest import MANIFEST, TOKEN, Manifest, Shard
 from longcarry.data.storage import BLOCK, write_whole
-from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer import Tokenizer, Unencodable
 
 SHARD_TOKENS = 100_000_000
 BATCH_CHARACTERS = 4_000_000  # enough to keep the tokenizer's threads busy
@@ -28,16 +29,26 @@ NO_DOCUMENT = "the input holds no document with any text"
 
 
 def tokenise(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Leaves out texts that are empty or blank."""
-    batch, size = [], 0
+    """Leaves out texts that are empty or blank. One that the tokenizer cannot spell is left out, and logged."""
+    for batch in _batches(text for text in texts if text.strip()):
+        for text, ids in zip(batch, tokenizer.try_encode(batch), strict=True):
+            if isinstance(ids, Unencodable):
+                logging.getLogger(__name__).warning(f"skipped the document that begins {text[:40]!r}: it {ids}")
+            else:
+                yield ids
+
+
+def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch = []
+    size = 0
     for text in texts:
-        if text.strip():
-            batch.append(text)
-            size += len(text)
+        batch.append(text)
+        size += len(text)
         if size >= BATCH_CHARACTERS:
-            yield from tokenizer.encode(batch)
-            batch, size = [], 0
-    yield from tokenizer.encode(batch)
+            yield batch
+            batch = []
+            size = 0
+    yield batch
 
 
 class ShardWriter:
@@ -99,7 +110,7 @@ def _npy_header(count: int) -> bytes:
 
 def require_empty(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
+        raise not_empty(out)
 
 
 def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes: Any) -> Manifest:
@@ -107,7 +118,7 @@ def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes
     for file, content in tokenizer.files.items():
         write_whole(out / file, content)
     checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
-    fields = {"tokenizer": tokenizer._asdict(), "tokenizer_crc32": checksums, "shards": shards}
+    fields = {"tokenizer": tokenizer.record, "tokenizer_crc32": checksums, "shards": shards}
     manifest = Manifest.model_validate(fields | notes)
     write_whole(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
     return manifest
@@ -116,15 +127,11 @@ def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes
 def write_shards(
     documents: Iterable[np.ndarray], out: Path, tokenizer: Tokenizer, shard_tokens: int = SHARD_TOKENS
 ) -> Manifest:
-    """`documents` are token ids without an EOS. A failure leaves `out` empty."""
-    require_empty(out)
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=out) as scratch:
-        with closing(ShardWriter(Path(scratch), "shard", shard_tokens)) as writer:
+    """`documents` are token ids without an EOS. Each gets the tokenizer's BOS, unless it has it already."""
+    with filling(out, last=MANIFEST) as draft:
+        with closing(ShardWriter(draft, "shard", shard_tokens)) as writer:
             for document in documents:
-                writer.add(document)
+                writer.add(tokenizer.opened(document))
         if not writer.shards:
             raise UserError(NO_DOCUMENT)
-        for path in list(Path(scratch).iterdir()):
-            path.rename(out / path.name)
-    return write_manifest(out, writer.shards, tokenizer)
+        return write_manifest(draft, writer.shards, tokenizer)

@@ -1,11 +1,19 @@
 """Check that shards and a model have one tokenizer."""
 
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
 from longcarry.configs.data import Source
 from longcarry.configs.errors import UserError
-from longcarry.configs.schema import Config
+from longcarry.configs.pretrained import place_of
+from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.corpus import Corpus
-from longcarry.data.manifest import TokenizerRecord
-from longcarry.data.tokenizer import load_tokenizer
+from longcarry.data.foreign import ForeignCorpus
+from longcarry.data.recall import Recall
+from longcarry.data.tokenizer import SPEC, NoSuchToken, TokenizerRecord, load_like, load_tokenizer
+from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
+from longcarry.launch.trainer.checkpoint_format import Checkpoint, Damaged, by_step, read_checkpoint
 
 
 def check_stated_tokenizer(source: Source, corpus: Corpus) -> None:
@@ -15,25 +23,121 @@ def check_stated_tokenizer(source: Source, corpus: Corpus) -> None:
 
 
 def is_tokenizer(name: str, used: TokenizerRecord) -> bool:
-    """The name is compared first because compute nodes are often offline."""
-    return name == used.name or load_tokenizer(name).fingerprint == used.fingerprint
+    """A name that is no folder is taken at its word, because compute nodes are often offline."""
+    if name == used.name and not Path(place_of(name)).is_dir():
+        return True
+    return load_like(name, used) is not None
+
+
+def check_spelling(corpus: Corpus) -> None:
+    """Not for a run that is under way, which must go on with the data that it has."""
+    if isinstance(corpus, ForeignCorpus) and corpus.unencodable:
+        raise UserError(f"{corpus.unencodable}\n`longcarry shard --skip-bad` makes shards without such documents")
 
 
 def check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
-    model, used, named = config.model, train.manifest.tokenizer, config.data.tokenizer
-    made = f"the shards in {train.folder} were made with the tokenizer {used.name}"
+    model = config.model
+    named = config.data.tokenizer
+    used = train.manifest.tokenizer
+    made = f"the shards in {train.folder} were made with the tokenizer"
     if named and not is_tokenizer(named, used):
-        raise UserError(f"data.tokenizer is {named}, but {made}; shard again, or set data.tokenizer=null")
+        raise UserError(f"data.tokenizer is {named}, but {made} {used.name}; shard again, or set data.tokenizer=null")
     if used.vocab_size > model.vocab_size:
-        raise UserError(f"model.vocab_size={model.vocab_size} is too small: {made}; use {used.vocab_size} or more")
+        raise UserError(
+            f"model.vocab_size={model.vocab_size} is too small: {made} {used.name}; use {used.vocab_size} or more"
+        )
     if model.eos_token_id not in (None, used.eos_id):
         raise UserError(
-            f"model.eos_token_id is {model.eos_token_id}, but {made} and EOS {used.eos_id}; "
+            f"model.eos_token_id is {model.eos_token_id}, but {made} {used}; "
             f"shard again, or set model.eos_token_id={used.eos_id}"
         )
     for corpus in others:
         if not (other := corpus.manifest.tokenizer).gives_the_ids_of(used):
+            advice = "" if isinstance(train, ForeignCorpus) else f", as --tokenizer {train.folder} does"
             raise UserError(
-                f"{corpus.folder} was made with the tokenizer {other.name} and EOS {other.eos_id}, "
-                f"but {made} and EOS {used.eos_id}; shard both alike"
+                f"{corpus.folder} was made with the tokenizer {other}, but {made} {used}; shard both alike{advice}"
             )
+    if config.eval.prompts or config.eval.recall:  # now, and not at the first evaluation
+        tokenizer = train.load_tokenizer()
+        tokenizer.encode(list(config.eval.prompts), "eval.prompts")
+        if config.eval.recall:
+            Recall(tokenizer)
+
+
+def check_source_tokenizer(source: str, used: TokenizerRecord) -> None:
+    """The EOS is the shards' to choose, since a chat model does not declare its separator."""
+    other = (
+        f"data.train was made with the tokenizer {used.name}, which is not that of {source}; "
+        f"shard again with --tokenizer {shlex.quote(source)}"
+    )
+    try:
+        own = tokenizer_of(source, used.eos_id)
+    except NoSuchToken:
+        raise UserError(other) from None
+    if own is None:
+        raise UserError(
+            f"{source} has no {SPEC}, so data.train cannot be checked against it; put its tokenizer's files in its "
+            f"folder, or start from the output of `longcarry convert {shlex.quote(source)} --tokenizer NAME --out DIR`"
+        )
+    if not own.splits_text_as(used):
+        raise UserError(other)
+    if own.bos_id != used.bos_id:
+        raise UserError(
+            f"{source} was trained {_opening(own)}, but data.train was made {_opening(used)}; "
+            f"shard again with --tokenizer {shlex.quote(source)}"
+        )
+
+
+def _opening(record: TokenizerRecord) -> str:
+    return "without a BOS" if record.bos_id is None else f"with the BOS {record.bos_id}"
+
+
+def check_model_reads(model: ModelConfig, own: TokenizerRecord, corpus: Corpus) -> None:
+    """For evaluation, where the EOS must be the model's too."""
+    used = corpus.manifest.tokenizer
+    if not own.gives_the_ids_of(used):
+        raise UserError(
+            f"{corpus.folder} was made with the tokenizer {used}, which are not the model's: it has {own}; "
+            f"shard it again with {_options_for(own)}"
+        )
+    if used.vocab_size > model.vocab_size:
+        raise UserError(f"{used.name} has {used.vocab_size:,} tokens, and the model only {model.vocab_size:,}")
+
+
+def _options_for(own: TokenizerRecord) -> str:
+    """The options of `shard` that give a model's ids."""
+    with suppress(UserError):
+        found = load_tokenizer(own.name, own.eos_id)
+        if found.record.gives_the_ids_of(own):
+            eos = f" --eos {shlex.quote(found.spec().tokens[own.eos_id])}" if found.files else ""
+            return f"--tokenizer {shlex.quote(own.name)}{eos}"
+    return "the shards that the model was trained on, or an export of it, as --tokenizer"
+
+
+def last_checkpoint(config: Config) -> Checkpoint | None:
+    """The run's newest whose record can be read; before it has one, the one that it branches from."""
+    for name in filter(None, (config.run_dir, config.checkpoint.branch_from)):
+        folder = Path(place_of(name))
+        for path in reversed([folder, *by_step(folder / "checkpoints").values()]):
+            with suppress(Damaged, NotADirectoryError):
+                return read_checkpoint(path)
+    return None
+
+
+def follow_model(corpus: Corpus, trained: TokenizerRecord) -> None:
+    """Another tool's shards get no BOS for a model that was trained without one, as all runs of version 1 were."""
+    if isinstance(corpus, ForeignCorpus) and trained.bos_id is None:
+        corpus.tokenizer = corpus.tokenizer.without_bos()
+        corpus.manifest.tokenizer.bos_id = None
+
+
+def follow_run(corpus: Corpus, checkpoint: Checkpoint) -> None:
+    """A checkpoint knows its data by the tokenizer's file, which may have been saved anew since."""
+    trained = tokenizer_of_checkpoint(checkpoint)
+    follow_model(corpus, trained)
+    if trained.gives_the_ids_of(used := corpus.manifest.tokenizer):
+        as_then = used.model_copy(update={"fingerprint": trained.fingerprint})
+        manifest = corpus.manifest.model_copy(update={"tokenizer": as_then})
+        known = {source.fingerprint for source in checkpoint.record.stream.sources.values()}
+        if manifest.fingerprint in known and corpus.manifest.fingerprint not in known:
+            corpus.manifest = manifest

@@ -1,27 +1,26 @@
 """Open a model wherever it was saved: a run, a checkpoint, an export, or a trained model's folder or hub name."""
 
-import codecs
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import tokenizers
 from safetensors.torch import load
 from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_conversion
-from longcarry.configs.pretrained import Pretrained, file_of, read_pretrained
+from longcarry.configs.pretrained import place_of
 from longcarry.configs.schema import ModelConfig
-from longcarry.data.manifest import TokenizerRecord
-from longcarry.data.tokenizer import BYTES, SEPARATOR, SETTINGS, SPEC, Tokenizer, load_tokenizer
+from longcarry.data.tokenizer import Tokenizer, TokenizerRecord
+from longcarry.data.tokenizer.exported import exported_settings, exported_spec
+from longcarry.data.tokenizer.spec import CHAT_TEMPLATE, SPEC
+from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
+from longcarry.launch.pairing import check_source_tokenizer
 from longcarry.launch.trainer.checkpoint_format import RECORD, Checkpoint, by_step, read_checkpoint, verify, weight_file
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
-from longcarry.model.hub.vocabulary import Vocabulary, bytes_as_json
+from longcarry.model.hub.vocabulary import Vocabulary
 from longcarry.model.weights import WeightOf, assemble, first_weights
 
 
@@ -41,18 +40,16 @@ def open_model(path: str, execution: Execution | None = None) -> tuple[Decoder, 
 
 
 def find_model(path: str) -> Saved:
-    folder = Path(path).expanduser().absolute()
+    folder = Path(place_of(path))
     if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
         if not (steps := by_step(folder / "checkpoints")):
             raise UserError(f"the run in {path} has no checkpoint yet")
         folder = steps[max(steps)]
     elif not ((folder / RECORD).exists() or (folder / "weights").is_dir()):
         model = load_conversion(path).model
-        return Saved(model, first_weights(model, seed=0), tokenizer_of(read_pretrained(path)), None)
+        return Saved(model, first_weights(model, seed=0), tokenizer_of(path), None)
     checkpoint = read_checkpoint(folder)
-    tokenizer, kept = checkpoint.record.tokenizer, folder.resolve().parent.parent / "tokenizer"
-    if folder.resolve().parent.name == "checkpoints" and kept.is_dir():
-        tokenizer = tokenizer.model_copy(update={"name": str(kept)})
+    tokenizer = tokenizer_of_checkpoint(checkpoint)
     return Saved(checkpoint.record.model, partial(_checkpoint_weight, checkpoint), tokenizer, checkpoint)
 
 
@@ -61,57 +58,18 @@ def _checkpoint_weight(checkpoint: Checkpoint, name: str, shape: Sequence[int]) 
     return load((checkpoint.path / weight_file(name)).read_bytes())["weight"].view(*shape)
 
 
-def tokenizer_of(source: Pretrained) -> TokenizerRecord | None:
-    if recorded := (source.fields.get("longcarry") or {}).get("tokenizer"):
-        is_built_in = recorded["fingerprint"] == BYTES.fingerprint
-        return TokenizerRecord(**recorded, name=BYTES.name if is_built_in else _place(source))
-    if not file_of(source.name, SPEC):
-        return None
-    return TokenizerRecord.model_validate(load_tokenizer(_place(source)), from_attributes=True)
-
-
 def check_source(model: ModelConfig, used: TokenizerRecord) -> None:
     """Fetch the weights that a run starts from, if any. Refuse them if they are faulty or know other ids."""
     if model.init_from:
-        own = tokenizer_of(read_pretrained(model.init_from))
-        if own and own.fingerprint != used.fingerprint:
-            raise UserError(
-                f"data.train was made with the tokenizer {used.name}, which is not that of {model.init_from}; "
-                f"shard again with --tokenizer {own.name}"
-            )
+        check_source_tokenizer(model.init_from, used)
         first_weights(model, seed=0)
 
 
-def _place(source: Pretrained) -> str:
-    folder = Path(source.name).expanduser()
-    return str(folder.absolute()) if folder.is_dir() else source.name
-
-
-def load_recorded(model: ModelConfig, record: TokenizerRecord | None, name: str | None = None) -> Tokenizer:
-    """The model's tokenizer, from `name` if that is given. Another tokenizer is refused."""
-    if not (name := name or (record.name if record else None)):
-        raise UserError("the model has no tokenizer.json; give one with --tokenizer")
-    try:
-        tokenizer = load_tokenizer(name, _token(name, record.eos_id) if record else None)
-    except UserError as error:
-        raise UserError(f"{error}\n--tokenizer says where else the model's tokenizer is") from None
-    if record and not record.gives_the_ids_of(TokenizerRecord.model_validate(tokenizer._asdict())):
-        raise UserError(f"{name} is not the tokenizer that the model was trained with; name that with --tokenizer")
-    if tokenizer.vocab_size > model.vocab_size:
-        raise UserError(f"{name} has {tokenizer.vocab_size:,} tokens, and the model only {model.vocab_size:,}")
-    return tokenizer
-
-
-def _token(name: str, number: int) -> str | None:
-    """Shards may have been closed with an EOS that the tokenizer does not declare."""
-    if name == BYTES.name or not (path := file_of(name, SPEC)):
-        return None
-    with suppress(Exception):  # the library raises nothing narrower, and `load_tokenizer` reports the damage
-        return tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")).id_to_token(number)
-    return None
-
-
-def vocabulary_of(tokenizer: Tokenizer) -> Vocabulary:
-    files = tokenizer.files or {SPEC: bytes_as_json(SEPARATOR)}
-    spec, settings = files[SPEC].removeprefix(codecs.BOM_UTF8), json.loads(files.get(SETTINGS, b"{}"))
-    return Vocabulary(spec, settings, tokenizer.fingerprint, tokenizer.vocab_size, tokenizer.eos_id)
+def vocabulary_of(tokenizer: Tokenizer, pretrained: bool = False, as_declared: bool = False) -> Vocabulary:
+    """`pretrained` says that the weights began as another model's, and `as_declared` that they still are."""
+    spec = tokenizer.spec()
+    files = {SPEC: exported_spec(tokenizer, spec)}
+    if CHAT_TEMPLATE in spec.files:
+        files[CHAT_TEMPLATE] = spec.files[CHAT_TEMPLATE]
+    settings = exported_settings(tokenizer, spec, pretrained, as_declared)
+    return Vocabulary(files, settings, tokenizer.record.model_dump(exclude={"name"}))

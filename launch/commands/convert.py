@@ -1,37 +1,46 @@
 """Add DSRN, MoDA or both to a trained model without changing its logits, and write it as an export."""
 
 import argparse
-from pathlib import Path
 
 from longcarry.configs.load import load_conversion
-from longcarry.configs.pretrained import read_pretrained
+from longcarry.configs.output import output_folder
+from longcarry.configs.pretrained import read_pretrained, stop_ids_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder: Qwen2, Llama, Echo-Hybrid or an export")
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as model.dsrn.stride=4")
-    parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--tokenizer", metavar="NAME", help="the model's tokenizer, if it has no tokenizer.json")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the weights (%(default)s)")
 
 
 def run(options: argparse.Namespace) -> None:
-    conversion, source = load_conversion(options.model, options.overrides), read_pretrained(options.model)
+    out = output_folder(options.out)
+    conversion = load_conversion(options.model, options.overrides)
+    source = read_pretrained(options.model)
 
-    from longcarry.launch.saved import load_recorded, tokenizer_of, vocabulary_of
+    from longcarry.data.tokenizer.exported import stop_ids
+    from longcarry.launch.model_tokenizer import load_recorded, tokenizer_of
+    from longcarry.launch.saved import vocabulary_of
     from longcarry.launch.trainer.settings import DTYPES
     from longcarry.model.hub.export import write_export
     from longcarry.model.weights import first_weights, parameters_by_part
 
-    model, tokenizer = conversion.model, tokenizer_of(source)
-    if tokenizer and model.eos_token_id is not None:
-        tokenizer = tokenizer.model_copy(update={"eos_id": model.eos_token_id})
-    vocabulary = vocabulary_of(load_recorded(model, tokenizer))._replace(as_declared=True) if tokenizer else None
+    model = conversion.model
+    record = tokenizer_of(options.model, model.eos_token_id)
+    vocabulary = None
+    stops = stop_ids_of(options.model)
+    if record or options.tokenizer:
+        tokenizer = load_recorded(model, record, options.tokenizer)
+        vocabulary = vocabulary_of(tokenizer, pretrained=True, as_declared=True)
+        stops += stop_ids(tokenizer)
     history = "Converted from trained weights, whose logits it keeps within its window. What was added is untrained."
     weight_of = first_weights(model, conversion.seed)
-    write_export(options.out, model, weight_of, vocabulary, history, DTYPES[options.precision])
+    write_export(out, model, weight_of, vocabulary, history, DTYPES[options.precision], stop_ids=stops)
     before, after = parameters_by_part(source.model), parameters_by_part(model)
     added = ", ".join(f"{part} {count:,}" for part, count in (after - before).items())
-    print(f"{options.out}: {after.total():,} parameters; window {model.window:,}, {model.sinks} sinks")
+    print(f"{out}: {after.total():,} parameters; window {model.window:,}, {model.sinks} sinks")
     print(f"parameters added: {added or 'none; model.dsrn={} adds DSRN, and model.moda={} adds MoDA'}")
-    if not tokenizer:
-        print(f"it has no tokenizer, since {options.model} has no tokenizer.json")
+    if not vocabulary:
+        print(f"it has no tokenizer, since {options.model} has no tokenizer.json; --tokenizer gives it one")

@@ -1,7 +1,6 @@
 """Measure a model on held-out documents of any length, and probe its recall."""
 
 import argparse
-from pathlib import Path
 
 from longcarry.data.layout import deal
 from longcarry.launch.arguments import positive
@@ -15,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a run, a checkpoint, an export, or a trained model's folder or hub name")
     add("--data", metavar="DATA", required=True, help="shards, made with the model's tokenizer")
-    add("--tokenizer", metavar="NAME", help="that of another tool's shards, which do not record theirs")
-    add("--out", metavar="DIR", type=Path, help="for eval.json and eval.png (a new folder under evals/)")
+    add("--tokenizer", metavar="NAME", help="that of another tool's shards, or of a model that has no tokenizer.json")
+    add("--out", metavar="DIR", help="for eval.json and eval.png (a new folder under evals/)")
     add("--tokens", metavar="N", type=positive, help="stop after about this many (all)")
     add("--recall", metavar="N", type=positive, nargs="*", help="distances (without --tokens: 1/2, 2 and 8 windows)")
     add("--lanes", metavar="N", type=positive, default=64, help="at least one a rank (%(default)s)")

@@ -1,28 +1,34 @@
 """Write a checkpoint as a Hugging Face folder. Needs no GPU."""
 
 import argparse
-from pathlib import Path
+
+from longcarry.configs.output import output_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="RUN", help="a run folder, for its newest checkpoint, or a checkpoint")
-    parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--tokenizer", metavar="NAME", help="where the run's tokenizer is, if the run has no copy")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the weights (%(default)s)")
 
 
 def run(options: argparse.Namespace) -> None:
+    out = output_folder(options.out)
+
     from longcarry.configs.errors import UserError
-    from longcarry.launch.saved import find_model, load_recorded, vocabulary_of
+    from longcarry.data.tokenizer.exported import stop_ids
+    from longcarry.launch.model_tokenizer import load_recorded
+    from longcarry.launch.saved import find_model, vocabulary_of
     from longcarry.launch.trainer.settings import DTYPES
     from longcarry.model.hub.export import is_stock, write_export
 
-    model, weight_of, tokenizer, checkpoint = find_model(options.model)
+    model, weight_of, record, checkpoint = find_model(options.model)
     if checkpoint is None:
         raise UserError(f"{options.model} is neither a run nor a checkpoint; `longcarry convert` takes such a model")
     origin = "from trained weights" if model.init_from else "from scratch"
     history = f"Trained {origin} for {checkpoint.record.step:,} steps, on {checkpoint.record.tokens:,} tokens."
-    vocabulary = vocabulary_of(load_recorded(model, tokenizer, options.tokenizer))
-    write_export(options.out, model, weight_of, vocabulary, history, DTYPES[options.precision])
+    tokenizer = load_recorded(model, record, options.tokenizer)
+    vocabulary = vocabulary_of(tokenizer, pretrained=bool(model.init_from))
+    write_export(out, model, weight_of, vocabulary, history, DTYPES[options.precision], stop_ids=stop_ids(tokenizer))
     kind = "a stock Qwen2" if is_stock(model) else "load it with trust_remote_code=True"
-    print(f"{options.out}: step {checkpoint.record.step:,}, from {checkpoint.path}; {kind}")
+    print(f"{out}: step {checkpoint.record.step:,}, from {checkpoint.path}; {kind}")

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 
 from longcarry.configs.errors import UserError
 from longcarry.launch.arguments import positive
@@ -31,13 +31,16 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("--temperature must be 0 or more, and --top-p above 0 and at most 1")
     if options.temperature == 0 and (options.top_k or options.top_p < 1):
         raise UserError("--top-k and --top-p narrow sampling; give a --temperature too")
+    if not -(2**63) <= options.seed < 2**64:
+        raise UserError("--seed must fit in 64 bits")
     text = _prompt(options.prompt)
 
     import torch
-    from tokenizers.decoders import DecodeStream
 
+    from longcarry.data.tokenizer.exported import stop_ids
     from longcarry.launch.gpus import cuda_fault
-    from longcarry.launch.saved import find_model, load_recorded, vocabulary_of
+    from longcarry.launch.model_tokenizer import load_recorded
+    from longcarry.launch.saved import find_model
     from longcarry.launch.trainer.settings import DTYPES
     from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
     from longcarry.model.state import State
@@ -49,27 +52,26 @@ def run(options: argparse.Namespace) -> None:
         raise UserError("--device cuda: torch finds no GPU")
     device, dtype = options.device or ("cuda" if torch.cuda.is_available() else "cpu"), DTYPES[options.precision]
     model, weight_of, record, _ = find_model(options.model)
-    encoder = load_recorded(model, record, options.tokenizer)
-    vocabulary = vocabulary_of(encoder)
-    tokenizer, stops = vocabulary.tokenizer(), vocabulary.stop_ids()
-    if not (prompt := encoder.encode([text])[0].tolist()):
+    tokenizer = load_recorded(model, record, options.tokenizer)
+    stops = stop_ids(tokenizer)
+    if not (prompt := tokenizer.encode([text], "the prompt")[0].tolist()):
         raise UserError("the prompt has no tokens")
     decoder = lay_out_for_decoding(assemble(model, lambda *which: weight_of(*which).to(device, dtype)))
-    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed, vocabulary.vocab_size)
-    pieces = DecodeStream(prompt)  # it holds back a part of a character
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed, tokenizer.vocab_size)
     with torch.inference_mode(), suppress(BrokenPipeError):
         os.write(1, b"" if options.prompt == "-" else text.encode())
         tokens = stream(
             decoder, torch.tensor([prompt], device=device), State.for_decoding(model, 1, dtype, device), sampling
         )
-        for token in map(int, islice(tokens, options.tokens)):
-            if token in stops:
-                break
-            os.write(1, (pieces.step(tokenizer, token) or "").encode())
+        added = takewhile(lambda token: token not in stops, map(int, islice(tokens, min(options.tokens, sys.maxsize))))
+        for piece in tokenizer.decode_stream(prompt, added):
+            os.write(1, piece.encode())
         os.write(1, b"\n")
 
 
 def _prompt(argument: str) -> str:
+    if argument == "-" and sys.stdin is None:
+        raise UserError("--prompt - reads standard input, which is closed")
     try:
         text = (sys.stdin.buffer.read() if argument == "-" else os.fsencode(argument)).decode("utf-8-sig")
     except UnicodeDecodeError as error:

@@ -1,14 +1,14 @@
 """Write the recall task as shards, to watch a memory learn."""
 
 import argparse
-from pathlib import Path
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.output import output_folder
 from longcarry.launch.arguments import positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument("--tokenizer", metavar="NAME", default="bytes", help="a hub name or a folder (%(default)s)")
     parser.add_argument("--documents", metavar="N", type=positive, default=20_000, help="(%(default)s)")
     parser.add_argument(
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    out = output_folder(options.out)
     if options.nearest > options.furthest:
         raise UserError(f"--nearest {options.nearest} lies beyond --furthest {options.furthest}")
 
@@ -28,5 +29,5 @@ def run(options: argparse.Namespace) -> None:
 
     tokenizer = load_tokenizer(options.tokenizer)
     documents = Recall(tokenizer).documents(options.documents, options.nearest, options.furthest, options.seed)
-    manifest = write_shards(documents, options.out, tokenizer)
-    print(f"{options.out}: {manifest.documents:,} documents, {manifest.tokens:,} tokens")
+    manifest = write_shards(documents, out, tokenizer)
+    print(f"{out}: {manifest.documents:,} documents, {manifest.tokens:,} tokens")

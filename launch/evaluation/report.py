@@ -7,8 +7,8 @@ import numpy as np
 
 from longcarry.data.corpus import Corpus
 from longcarry.data.recall import KEYS, Recall
-from longcarry.data.token_bytes import token_bytes
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer.sizes import token_bytes
 from longcarry.launch.evaluation.held_out import Sums, measure
 from longcarry.launch.evaluation.probe import probe
 from longcarry.launch.evaluation.reader import Reader
@@ -75,6 +75,6 @@ def evaluate(
     reader: Reader, sets: Mapping[str, Corpus], tokenizer: Tokenizer, limit: int | None, distances: Sequence[int]
 ) -> Report:
     """All ranks must call it together."""
-    sizes, task = token_bytes(tokenizer), Recall(tokenizer)
+    sizes = token_bytes(tokenizer)
     measured = {name: measure(reader, corpus, sizes, limit) for name, corpus in sets.items()}
-    return Report(measured, [probe(reader, task, distance) for distance in sorted(set(distances))])
+    return Report(measured, [probe(reader, Recall(tokenizer), distance) for distance in sorted(set(distances))])

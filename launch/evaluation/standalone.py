@@ -1,5 +1,6 @@
 """`longcarry eval`: every rank holds the whole model, and reads its own lanes."""
 
+import io
 import json
 import math
 from argparse import Namespace
@@ -8,12 +9,18 @@ from pathlib import Path
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
+from longcarry.configs.output import output_folder
 from longcarry.data.batches import MicroBatch
+from longcarry.data.corpus import Corpus
 from longcarry.data.layout import Layout
+from longcarry.data.recall import Recall
 from longcarry.data.sources import open_source
+from longcarry.data.storage import write_whole
+from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
 from longcarry.launch.evaluation.probe import TRIALS
 from longcarry.launch.evaluation.reader import Reader
 from longcarry.launch.evaluation.report import Report, evaluate
+from longcarry.launch.pairing import check_model_reads, check_spelling, check_stated_tokenizer, follow_model
 from longcarry.launch.saved import Saved, find_model
 from longcarry.launch.trainer.kernel_choice import checked_kernels, fastest
 from longcarry.launch.trainer.ranks import Ranks
@@ -29,16 +36,10 @@ LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole co
 
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     saved, on_gpu = _same_on_all(options.model, ranks), ranks.device.type == "cuda"
-    config, own = saved.model, saved.tokenizer
-    corpus = ranks.first_says(
-        lambda: open_source(command_line_source([options.data]), options.lanes, options.tokenizer)
-    )
-    used = corpus.manifest.tokenizer
-    if used.vocab_size > config.vocab_size or (own and not own.gives_the_ids_of(used)):
-        raise UserError(
-            f"{options.data} was made with the tokenizer {used.name} and EOS {used.eos_id}, which are not the model's; "
-            f"shard it again{f' with --tokenizer {own.name}' if own else ''}"
-        )
+    config = saved.model
+    corpus = ranks.first_says(lambda: _checked_corpus(options, saved))
+    tokenizer = corpus.load_tokenizer()
+    distances = _distances(options, config.window, tokenizer, ranks)
     out = ranks.first_says(lambda: _folder(options.out, Path(options.model).absolute().name))
     dtype = DTYPES[options.precision or ("bf16" if on_gpu else "fp32")]
     held_whole = config.window <= LONGEST_HELD_WHOLE  # a window that grows has the portable attention
@@ -56,21 +57,53 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     def publish(report: Report, table: str) -> None:
         if ranks.is_first:
             what = {"model": str(saved.checkpoint.path) if saved.checkpoint else options.model, "data": options.data}
-            (out / "eval.json").write_text(json.dumps(what | report.record(), indent=1), encoding="utf-8")
-            report.picture().savefig(out / "eval.png", dpi=150)
+            picture = io.BytesIO()
+            report.picture().savefig(picture, format="png", dpi=150)
+            write_whole(out / "eval.png", picture.getvalue())
+            write_whole(out / "eval.json", json.dumps(what | report.record(), indent=1).encode())
             ranks.say(f"{table}\n")
 
     reader = Reader(forward, zero_state, config, ranks, layout, options.lanes, options.chunk)
-    tokenizer, distances = corpus.load_tokenizer(), options.recall
     report = evaluate(reader, {"": corpus}, tokenizer, options.tokens, [])
     publish(report, report.table())  # now, since the probe may take far longer
-    if distances is None and not options.tokens:
-        distances = [min(math.ceil(config.window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
     if distances:
         ranks.say(f"probing recall, in about {TRIALS * sum(set(distances)):,} tokens")
         report = report._replace(recall=evaluate(reader, {}, tokenizer, None, distances).recall)
         publish(report, report.recall_table())
     ranks.say(f"wrote {out}/eval.json and eval.png")
+
+
+def _checked_corpus(options: Namespace, saved: Saved) -> Corpus:
+    if not (saved.tokenizer or options.tokenizer):
+        raise UserError(
+            f"{options.model} has no tokenizer.json, so {options.data} cannot be checked against it; "
+            "name the model's tokenizer with --tokenizer"
+        )
+    source = command_line_source([options.data], tokenizer=options.tokenizer)
+    corpus = open_source(source, options.lanes, options.tokenizer)
+    check_stated_tokenizer(source, corpus)
+    own = saved.tokenizer or load_tokenizer(options.tokenizer, corpus.manifest.tokenizer.eos_id).record
+    check_spelling(corpus)
+    follow_model(corpus, own)
+    check_model_reads(saved.model, own, corpus)
+    return corpus
+
+
+def _distances(options: Namespace, window: int, tokenizer: Tokenizer, ranks: Ranks) -> list[int]:
+    """Those at which recall is probed. A tokenizer that cannot spell the task is found before any work is done."""
+    distances = options.recall
+    if distances is None and not options.tokens:
+        distances = [min(math.ceil(window * windows), FURTHEST_BY_DEFAULT) for windows in (0.5, 2, 8)]
+    if not distances:
+        return []
+    try:
+        Recall(tokenizer)
+    except Unencodable as error:
+        if options.recall:
+            raise
+        ranks.say(f"recall is not probed, since {error}")
+        return []
+    return distances
 
 
 def _same_on_all(path: str, ranks: Ranks) -> Saved:
@@ -79,8 +112,12 @@ def _same_on_all(path: str, ranks: Ranks) -> Saved:
     return find_model(str(checkpoint.path) if checkpoint else path)
 
 
-def _folder(given: Path | None, name: str) -> Path:
+def _folder(given: str | None, name: str) -> Path:
     """Made before the work, so that a folder which cannot be made costs none."""
-    folder = given or next(path for n in count(1) if not (path := Path("evals", f"{name}-{n}")).exists())
-    folder.mkdir(parents=True, exist_ok=True)
+    numbered = (Path("evals", f"{name}-{number}") for number in count(1))
+    folder = output_folder(given) if given else next(path for path in numbered if not path.exists())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the folder {folder}: {error.strerror}") from None
     return folder

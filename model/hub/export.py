@@ -1,8 +1,8 @@
-"""The export format, version 1: a Hugging Face folder. docs/export.md describes it."""
+"""The export format, version 2: a Hugging Face folder. docs/export.md describes it."""
 
 import json
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save
 
-from longcarry.configs.errors import UserError
-from longcarry.configs.pretrained import EXPORT_VERSION, SIZES
+from longcarry.configs.output import filling
+from longcarry.configs.pretrained import EXPORT_VERSION, GENERATION, SIZES
 from longcarry.configs.schema import ModelConfig
 from longcarry.model.hub.card import model_card
 from longcarry.model.hub.stored import HEAD, INDEX
@@ -32,20 +32,13 @@ def is_stock(model: ModelConfig) -> bool:
 
 def write_export(
     out: Path, model: ModelConfig, weight_of: WeightOf, vocabulary: Vocabulary | None, history: str,
-    dtype: torch.dtype = torch.float32, shard_bytes: int = SHARD_BYTES,
+    dtype: torch.dtype = torch.float32, shard_bytes: int = SHARD_BYTES, stop_ids: Sequence[int] = (),
 ) -> None:  # fmt: skip
-    """One shard of weights is in memory at a time. A failure leaves `out` empty. `history` is for the card."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not an empty folder; choose another, or remove it")
-    out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=out) as scratch:
-        names = []
-        for files in (_weights(model, weight_of, dtype, shard_bytes), _the_rest(model, vocabulary, history, dtype)):
-            for name, content in files:
-                Path(scratch, name).write_bytes(content)
-                names.append(name)
-        for name in names:
-            Path(scratch, name).rename(out / name)
+    """One shard of weights is in memory at a time. `history` is for the card. Text ends at the EOS and `stop_ids`."""
+    with filling(out, last="config.json") as draft:
+        weights = _weights(model, weight_of, dtype, shard_bytes)
+        for name, content in chain(weights, _the_rest(model, vocabulary, history, dtype, stop_ids)):
+            (draft / name).write_bytes(content)
 
 
 def _weights(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_bytes: int) -> Files:
@@ -69,31 +62,31 @@ def _weights(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_
         yield INDEX, _json({"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
-def _the_rest(model: ModelConfig, vocabulary: Vocabulary | None, history: str, dtype: torch.dtype) -> Files:
-    stock, eos = is_stock(model), vocabulary.eos_id if vocabulary else model.eos_token_id
-    code = [] if stock else [CODE]
+def _the_rest(
+    model: ModelConfig, vocabulary: Vocabulary | None, history: str, dtype: torch.dtype, stop_ids: Sequence[int]
+) -> Files:
+    stock = is_stock(model)
+    eos = vocabulary.record["eos_id"] if vocabulary else model.eos_token_id
+    bos = vocabulary.record["bos_id"] if vocabulary else None
     if vocabulary:
-        settings, its_code = vocabulary.exported(stock)
-        code += its_code
-        yield "tokenizer.json", vocabulary.spec
-        yield "tokenizer_config.json", _json(settings)
-    yield from ((path.name, path.read_bytes()) for path in code)
+        yield from vocabulary.exported(stock).items()
+    if not stock:
+        yield CODE.name, CODE.read_bytes()
+    stops = [number for number in dict.fromkeys([eos, *stop_ids]) if number is not None]
     # With the EOS as padding, `generate` never guesses a mask from token ids.
-    yield (
-        "generation_config.json",
-        _json({"eos_token_id": vocabulary.stop_ids() if vocabulary else eos, "pad_token_id": eos}),
-    )
+    yield GENERATION, _json({"bos_token_id": bos, "eos_token_id": stops or None, "pad_token_id": eos})
     yield "README.md", model_card(model, stock, history).encode()
     shared = {*SIZES, "num_key_value_heads", "rms_norm_eps", "tie_word_embeddings"}
     config = _architecture(model) | model.model_dump(include=shared) | {
         "rope_theta": model.rope_theta,  # for tools that read transformers 4's name
         "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
         "hidden_act": "silu",
+        "bos_token_id": bos,
         "eos_token_id": eos,
         "dtype": str(dtype).removeprefix("torch."),
-        "longcarry": {"version": EXPORT_VERSION, "tokenizer": vocabulary and vocabulary.identity()},
+        "longcarry": {"version": EXPORT_VERSION, "tokenizer": vocabulary and vocabulary.record},
     }  # fmt: skip
-    yield "config.json", _json(config)  # last, since it is what makes the folder a model
+    yield "config.json", _json(config)
 
 
 def _architecture(model: ModelConfig) -> dict[str, Any]:

@@ -243,6 +243,6 @@ def test_a_cut_manifest_is_not_taken_for_another_tools(tmp_path, lines, kept):
 
 def test_a_newer_format_is_refused(tmp_path, lines):
     manifest = shard(tmp_path / "out", lines) / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(UserError, match="upgrade longcarry"):
         documents(manifest.parent)

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from longcarry.data.corpus import Corpus
 from longcarry.data.recall import KEYS, Recall
-from longcarry.data.token_bytes import token_bytes
 from longcarry.data.tokenizer import BYTES, load_tokenizer
+from longcarry.data.tokenizer.sizes import token_bytes
 from longcarry.data.writer import write_shards
 from longcarry.launch.cli import main
 from longcarry.launch.saved import open_model
@@ -96,7 +96,9 @@ def test_the_trainer_logs_a_picture_and_samples(run, capfd):
 
 
 def test_shards_of_another_tokenizer_are_refused(run, tmp_path):
-    write_shards([np.arange(9)], tmp_path / "other", BYTES._replace(name="other", fingerprint="other"))
+    write_shards(
+        [np.arange(9)], tmp_path / "other", BYTES._replace(name="other", fingerprint="other", identity="other")
+    )
     job = command(1, "eval", run, "--data", tmp_path / "other", "--out", tmp_path / "out")
     assert job.failed and "the tokenizer other and EOS 256, which are not the model's" in job.output
 

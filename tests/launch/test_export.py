@@ -56,7 +56,7 @@ def run(tmp_path_factory):
     """From trained weights, under ZeRO-3, on copies of one document. Its source and its shards are then gone."""
     folder = tmp_path_factory.mktemp("run")
     original, tokenizer = random_model(tie_word_embeddings=True), word_tokenizer(folder / "words")
-    original.save_pretrained(folder / "source")
+    original.save_pretrained(shutil.copytree(tokenizer, folder / "source"))
     write_shards([DOCUMENT[0].numpy()] * 8, folder / "shards", load_tokenizer(str(tokenizer), "<end>"))
     config = {
         "model": {"init_from": f"{folder}/source", "window": 64},

@@ -1,0 +1,222 @@
+"""The built-in `bytes`, or a Hugging Face tokenizer from a folder or the hub. docs/tokenizers.md gives the rules."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from tokenizers.decoders import DecodeStream
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.pretrained import GENERATION, file_of, json_object, place_of, stop_ids_of
+from longcarry.data.tokenizer.codec import ByteCodec, Codec, Unencodable
+from longcarry.data.tokenizer.spec import FILES, SEPARATOR, SPEC, Spec, bytes_spec
+from longcarry.data.tokenizer.spec import SETTINGS as SETTINGS
+
+CONVERTED = b"Converted from trained weights"  # in the card of an export that `convert` wrote in version 1
+
+
+class NoSuchToken(UserError):
+    pass
+
+
+class TokenizerRecord(BaseModel):
+    """What shards, checkpoints and exports say of their tokenizer."""
+
+    name: str
+    fingerprint: str  # of its file as that was saved
+    identity: str | None = None  # equal for tokenizers that give equal ids; version 1 recorded none
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None = None  # the first id of every document; version 1 never added one
+
+    def splits_text_as(self, other: "TokenizerRecord") -> bool:
+        if self.identity and other.identity:
+            return self.identity == other.identity
+        return self.fingerprint == other.fingerprint
+
+    def gives_the_ids_of(self, other: "TokenizerRecord") -> bool:
+        return self.splits_text_as(other) and (self.eos_id, self.bos_id) == (other.eos_id, other.bos_id)
+
+    def identified(self, files: dict[str, bytes]) -> Self:
+        """A record of version 1 gets its identity from the files, if they are those that it was made from."""
+        if self.identity:
+            return self
+        found = _build(Spec(self.name, files), self.eos_id, self.bos_id) if files else BYTES
+        return self.model_copy(update={"identity": found.identity}) if found.fingerprint == self.fingerprint else self
+
+    def __str__(self) -> str:
+        """For messages."""
+        bos = "" if self.bos_id is None else f", BOS {self.bos_id}"
+        return f"{self.name}{bos} and EOS {self.eos_id}"
+
+
+class Tokenizer(NamedTuple):
+    name: str
+    fingerprint: str
+    identity: str | None
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None
+    codec: Codec | ByteCodec
+    files: dict[str, bytes]  # what a folder must hold to load it
+
+    @property
+    def record(self) -> TokenizerRecord:
+        return TokenizerRecord.model_validate(self._asdict())
+
+    def spec(self) -> Spec:
+        return Spec(self.name, {SPEC: bytes_spec()} | self.files)
+
+    def try_encode(self, texts: list[str]) -> list[np.ndarray | Unencodable]:
+        """Each text as a document: the BOS, if there is one, and then no other special token."""
+        return [ids if isinstance(ids, Unencodable) else self.opened(ids) for ids in self.codec.encode(texts)]
+
+    def encode(self, texts: list[str], what: str = "a text") -> list[np.ndarray]:
+        """As `try_encode`, but it raises. `what` names the texts in the message."""
+        documents = []
+        for ids in self.try_encode(texts):
+            if isinstance(ids, Unencodable):
+                raise Unencodable(f"{what} {ids}")
+            documents.append(ids)
+        return documents
+
+    def approximate(self, text: str) -> np.ndarray:
+        """A document that must be read even if a part of its text is lost."""
+        return self.opened(self.codec.approximate(text))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.codec.decode(ids)
+
+    def decode_stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The text that each token adds to the prompt's. A part of a character is held back until it is whole."""
+        library = self.spec().library
+        stream = DecodeStream(prompt)
+        for token in tokens:
+            yield stream.step(library, token) or ""
+
+    def opened(self, ids: np.ndarray) -> np.ndarray:
+        """With the BOS first, once."""
+        if self.bos_id is None or (len(ids) and ids[0] == self.bos_id):
+            return ids
+        return np.concatenate([np.array([self.bos_id], np.uint32), ids])
+
+    def without_bos(self) -> "Tokenizer":
+        return self._replace(bos_id=None)
+
+    def as_used_in(self, arrays: Iterable[np.ndarray]) -> "Tokenizer":
+        """Another tool's ids are read as they are, so they have a BOS only if that tool gave them one."""
+        has_bos = self.bos_id != self.eos_id and any((ids == self.bos_id).any() for ids in arrays)
+        return self if has_bos else self.without_bos()
+
+
+_BYTES_IDENTITY = Spec("bytes", {SPEC: bytes_spec()}).identity({SEPARATOR})
+BYTES = Tokenizer("bytes", "bytes", _BYTES_IDENTITY, 257, 256, None, ByteCodec(), {})
+
+
+def load_tokenizer(name: str, eos: str | int | None = None) -> Tokenizer:
+    """`eos` is the token that closes a document, or its id, where the tokenizer's own choice will not do.
+
+    A folder of shards, or an export, gives the EOS and the BOS that it records.
+    """
+    if name == BYTES.name:
+        if eos not in (None, BYTES.eos_id):
+            raise NoSuchToken(f"the bytes tokenizer has one EOS, id {BYTES.eos_id}, and cannot take {eos!r}")
+        return BYTES
+    record = record_beside(name)
+    if record and record.fingerprint == BYTES.fingerprint:
+        return load_tokenizer(BYTES.name, eos)
+    if record is None:
+        return from_files(place_of(name), read_files(name), eos)
+    return _build(Spec(record.name, read_files(name)), record.eos_id if eos is None else eos, record.bos_id)
+
+
+def load_like(name: str, record: TokenizerRecord) -> Tokenizer | None:
+    """With the record's EOS and BOS. None if it does not give the record's ids."""
+    try:
+        if name == BYTES.name:
+            tokenizer = BYTES
+        else:
+            tokenizer = _build(Spec(place_of(name), read_files(name)), record.eos_id, record.bos_id)
+    except NoSuchToken:
+        return None
+    return tokenizer if tokenizer.record.gives_the_ids_of(record) else None
+
+
+def from_files(name: str, files: dict[str, bytes], eos: str | int | None = None) -> Tokenizer:
+    spec = Spec(name, files)
+    return _build(spec, eos, spec.bos_id())
+
+
+def from_record(record: TokenizerRecord, files: dict[str, bytes]) -> Tokenizer:
+    """The caller knows that the files are the record's."""
+    if not files:
+        return BYTES._replace(**record.model_dump())
+    spec = Spec(record.name, files)
+    codec = Codec(spec, spec.specials(record.eos_id, record.bos_id))
+    return Tokenizer(**record.model_dump(), codec=codec, files=files)
+
+
+def _build(spec: Spec, eos: str | int | None, bos_id: int | None) -> Tokenizer:
+    eos_id = spec.ids.get(eos) if isinstance(eos, str) else eos
+    if eos is None:
+        eos_id = spec.eos_id()
+    if eos_id is None:
+        raise UserError(f"{spec.name} has no EOS token {eos or SEPARATOR!r}; name the document separator with --eos")
+    for role, number in (("EOS", eos_id), ("BOS", bos_id)):
+        if number is not None and number not in spec.tokens:
+            raise NoSuchToken(f"{spec.name} has no token with the id {number}, which is to be the {role}")
+    specials = spec.specials(eos_id, bos_id)
+    return Tokenizer(
+        name=spec.name,
+        fingerprint=spec.fingerprint(),
+        identity=spec.identity(specials),
+        vocab_size=max(spec.tokens) + 1,
+        eos_id=eos_id,
+        bos_id=bos_id,
+        codec=Codec(spec, specials),
+        files=spec.files,
+    )
+
+
+def read_files(name: str) -> dict[str, bytes]:
+    """Of a generation_config.json, only the stop ids are kept."""
+    if not file_of(name, SPEC):
+        raise UserError(
+            f"cannot get {SPEC} for the tokenizer {name}, which must be `bytes`, a folder that holds that file, "
+            "or a hub name that is within reach or in the cache"
+        )
+    files = {file: path.read_bytes() for file in FILES if file != GENERATION and (path := file_of(name, file))}
+    if stop_ids := stop_ids_of(name):
+        files[GENERATION] = json.dumps({"eos_token_id": stop_ids}).encode()
+    return files
+
+
+def record_beside(name: str) -> TokenizerRecord | None:
+    """That of a folder of shards, or of an export."""
+    if path := file_of(name, "config.json"):
+        export = json_object(path.read_bytes(), str(path)).get("longcarry") or {}
+        fields = export.get("tokenizer")
+    elif (path := file_of(name, "manifest.json")) and b"longcarry-shards" in path.read_bytes():
+        export = {}
+        fields = json_object(path.read_bytes(), str(path)).get("tokenizer")
+    else:
+        return None
+    if not fields:
+        return None
+    try:
+        record = TokenizerRecord.model_validate(fields | {"name": place_of(name)})
+    except (ValidationError, TypeError):
+        raise UserError(f"{path} is damaged: it holds no whole record of a tokenizer") from None
+    if record.fingerprint == BYTES.fingerprint:
+        return record.model_copy(update={"name": BYTES.name})
+    # Version 1 recorded no BOS, and its runs had none. But a model that it only converted still needs its own.
+    if export.get("version") == 1 and _was_converted(name):
+        return record.model_copy(update={"bos_id": Spec(name, read_files(name)).bos_id()})
+    return record
+
+
+def _was_converted(name: str) -> bool:
+    card = file_of(name, "README.md")
+    return card is not None and CONVERTED in card.read_bytes()
