@@ -86,7 +86,7 @@ def file_of(name: str, file: str) -> Path | None:
     if os.path.isfile(os.path.expanduser(name)):  # noqa: PTH111, PTH113
         raise UserError(f"{name} is a file; name the folder that holds it")
     if name.startswith(("/", ".", "~")):
-        raise UserError(f"there is no folder {name}")
+        raise UserError(f"{name} is not a folder")
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 

@@ -94,7 +94,12 @@ class Tokenizer(NamedTuple):
         library = self.spec().library
         stream = DecodeStream(prompt)
         for token in tokens:
-            yield stream.step(library, token) or ""
+            try:
+                piece = stream.step(library, token) or ""
+            except Exception:  # nothing narrower is raised when stray bytes change text that was already given out
+                stream = DecodeStream(prompt)
+                piece = "\ufffd" + (stream.step(library, token) or "")
+            yield piece
 
     def opened(self, ids: np.ndarray) -> np.ndarray:
         """With the BOS first, once."""

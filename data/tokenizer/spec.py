@@ -118,18 +118,22 @@ class Spec:
         ]
         return self.tree | {"model": model, "added_tokens": added, "post_processor": None}
 
-    def _merges(self, specials: Collection[str]) -> list[tuple[str, str]]:
-        """In the order of their ranks, without those that make or use a special token."""
-        model = self.tree["model"]
-        prefix = len(model.get("continuing_subword_prefix") or "")
-        written = (merge for merge in model["merges"] if isinstance(merge, list) or not merge.startswith("#version"))
-        pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in written]
-        kept = [
-            (left, right)
-            for left, right in pairs
-            if left not in specials and right not in specials and left + right[prefix:] not in specials
+    @cached_property
+    def _ranked_merges(self) -> list[tuple[str, ...]]:
+        written = self.tree["model"]["merges"]
+        if written and isinstance(written[0], str):
+            written = (merge.split(" ") for merge in written if not merge.startswith("#version"))
+        pairs = list(map(tuple, written))
+        return list(dict.fromkeys(reversed(pairs)))[::-1]  # a merge that is listed twice has its last rank
+
+    def _merges(self, specials: Collection[str]) -> list[tuple[str, ...]]:
+        """Without those that make or use a special token."""
+        prefix = len(self.tree["model"].get("continuing_subword_prefix") or "")
+        return [
+            pair
+            for pair in self._ranked_merges
+            if pair[0] not in specials and pair[1] not in specials and pair[0] + pair[1][prefix:] not in specials
         ]
-        return list(dict.fromkeys(reversed(kept)))[::-1]  # a merge that is listed twice has its last rank
 
     def identity(self, specials: Collection[str]) -> str:
         """A digest of all that decides a text's ids, and of nothing else. Special tokens have no part in it."""

@@ -57,7 +57,8 @@ def run(options: argparse.Namespace) -> None:
     if not (prompt := tokenizer.encode([text], "the prompt")[0].tolist()):
         raise UserError("the prompt has no tokens")
     decoder = lay_out_for_decoding(assemble(model, lambda *which: weight_of(*which).to(device, dtype)))
-    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed, tokenizer.vocab_size)
+    temperature = options.temperature and max(options.temperature, torch.finfo(torch.float32).tiny)
+    sampling = Sampling(temperature, options.top_k, options.top_p, options.seed, tokenizer.vocab_size)
     with torch.inference_mode(), suppress(BrokenPipeError):
         os.write(1, b"" if options.prompt == "-" else text.encode())
         tokens = stream(

@@ -6,6 +6,8 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.output import output_folder
 from longcarry.launch.arguments import positive
 
+FURTHEST = 2**26  # a document is made in memory
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
@@ -22,6 +24,8 @@ def run(options: argparse.Namespace) -> None:
     out = output_folder(options.out)
     if options.nearest > options.furthest:
         raise UserError(f"--nearest {options.nearest} lies beyond --furthest {options.furthest}")
+    if options.furthest > FURTHEST:
+        raise UserError(f"--furthest may be at most {FURTHEST:,}")
 
     from longcarry.data.recall import Recall
     from longcarry.data.tokenizer import load_tokenizer

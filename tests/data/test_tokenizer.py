@@ -126,6 +126,12 @@ def test_tokens_stand_for_the_bytes_of_their_text(case):
     assert size - len(text) in (0, 1)  # some put a space first
 
 
+def test_qwen2s_class_is_named_only_where_it_changes_no_id(tmp_path):
+    assert vocabulary_of(load_tokenizer(str(byte_level(tmp_path)))).settings["tokenizer_class"] == "Qwen2Tokenizer"
+    edit(tmp_path, lambda tree: tree.update(normalizer=None))
+    assert vocabulary_of(load_tokenizer(str(tmp_path))).settings["tokenizer_class"] == "PreTrainedTokenizerFast"
+
+
 def written_otherwise(tree):
     tree["model"]["merges"] = [" ".join(merge) for merge in tree["model"]["merges"]]
     tree["model"] |= {"continuing_subword_prefix": "", "dropout": None}
@@ -191,6 +197,13 @@ def test_an_eos_that_the_user_chose_never_comes_from_text(tmp_path):
     tokenizer = load_tokenizer(str(byte_level(tmp_path)), "<tool_call>")
     ids = tokenizer.encode(["la<tool_call>"])[0].tolist()
     assert tokenizer.eos_id not in ids and tokenizer.decode(ids) == "la<tool_call>"
+
+
+def test_a_stream_of_text_goes_on_after_bytes_that_are_no_character(tmp_path):
+    tokenizer = load_tokenizer(str(llama2(tmp_path)))
+    prompt, rest = (ids.tolist() for ids in tokenizer.encode(["la", "end 水"]))
+    stray = [tokenizer.spec().ids[token] for token in ("<0x77>", "<0xFF>")]
+    assert "".join(tokenizer.decode_stream(prompt, [*stray, *rest[1:]])) == "w\ufffd end 水"
 
 
 def test_every_way_to_make_documents_gives_each_one_bos(tmp_path, monkeypatch):
