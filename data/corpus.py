@@ -121,13 +121,7 @@ class Corpus:
             )
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """tokenizer.json and any tokenizer_config.json. `bytes` has neither."""
-        files: dict[str, bytes] = {}
-        for file, checksum in self.manifest.tokenizer_crc32.items():
-            files[file] = read_whole(f"{self.folder}/{file}")
-            if zlib.crc32(files[file]) != checksum:
-                raise UserError(f"{self.folder}/{file} is damaged: it is not the file that the shards were made with")
-        return files
+        return self.manifest.tokenizer_files(self.folder)
 
     def load_tokenizer(self) -> Tokenizer:
         return from_record(self.manifest.tokenizer, self.tokenizer_files())

@@ -15,14 +15,15 @@ from tqdm import tqdm
 from longcarry.configs.data import Source, is_url
 from longcarry.configs.errors import UserError
 from longcarry.data.corpus import Corpus, Document, Span
-from longcarry.data.manifest import CRC, END, SIZE, VERSION, Manifest, Shard
+from longcarry.data.manifest import CRC, END, SIZE, Manifest, Shard
 from longcarry.data.records import BadRecord, Record, decode, decode_text
 from longcarry.data.storage import File, cache_folder, digest, read_range, write_whole, writing
 from longcarry.data.tars import Choice, documents_in, first_documents
-from longcarry.data.tokenizer import Tokenizer, load_tokenizer
+from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
 from longcarry.data.workers import Workers, worker_count
 from longcarry.data.writer import index_of
 
+INDEX_VERSION = 1
 COUNTED_IN_FULL, SAMPLE, STRIDE = 2**16, 500, 25_000  # characters of a shard's text, by which its tokens are estimated
 TOKENS_WITHOUT_EOS = 1_000_000  # in windows, more than is plausible
 
@@ -39,12 +40,14 @@ class Reading(NamedTuple):
 class Indexed(BaseModel):
     shard: Shard | None  # None if the tar has only blank documents
     has_eos: bool
+    unencodable: str | None = None  # the first text that the tokenizer cannot spell
 
 
 class ForeignCorpus(Corpus):
     """Its index gives whole members, and a shard's `file` and `index` are full paths."""
 
     index_rows = 4
+    unencodable: str | None = None
 
     def __init__(self, name: str, lanes: int, shards: dict[str, Shard], reading: Reading, tokenizer: Tokenizer) -> None:
         # The same members can be read in several ways, so the way is part of what a checkpoint records.
@@ -75,8 +78,21 @@ class ForeignCorpus(Corpus):
         located = self.locate(span)
         records = [Record(located.shard.file, self.reading.choice.kind, data) for data in self.checked(located)]
         if self.tokenises:
-            return list(self.tokenizer.encode([decode_text(record, self.reading.field) for record in records]))
+            return self._tokenised(located, [decode_text(record, self.reading.field) for record in records])
         return [_ids(record, self.reading, self.tokenizer.eos_id) for record in records]
+
+    def _tokenised(self, span: Span, texts: list[str]) -> list[Document]:
+        """A run that is under way is not stopped for a character that the tokenizer lacks."""
+        documents: list[Document] = []
+        for number, (text, ids) in enumerate(zip(texts, self.tokenizer.try_encode(texts), strict=True), span.first):
+            if isinstance(ids, Unencodable):
+                logging.getLogger(__name__).warning(
+                    f"{self.name_of(span.shard)}, document {number}: {ids}, so that part of it is lost; "
+                    "`longcarry shard --skip-bad` leaves such documents out"
+                )
+                ids = self.tokenizer.approximate(text)
+            documents.append(ids)
+        return documents
 
     def _sizes_and_crcs(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
         return span.columns[SIZE], span.columns[CRC] ^ span.columns[END]
@@ -94,12 +110,15 @@ def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokeni
     if source.windows and not arrays:
         raise UserError(f"`windows` is for token ids, and the shards in {name} hold text")
     tokenizer = load_tokenizer(stated, source.eos)
+    if arrays:
+        tokenizer = tokenizer.as_used_in(arrays)
     windows = _are_windows(arrays, tokenizer.eos_id) if source.windows is None else source.windows
     reading = Reading(choice, source.field, not arrays, windows)
     indexed = _indexes(tars, reading, tokenizer)
     if not (shards := {tar.path: one.shard for tar, one in zip(tars, indexed, strict=True) if one.shard}):
         raise UserError(f"the shards in {name} hold only empty documents")
     corpus = ForeignCorpus(name, lanes, shards, reading, tokenizer)
+    corpus.unencodable = next((one.unencodable for one in indexed if one.unencodable), None)
     suspect = windows and corpus.manifest.tokens > TOKENS_WITHOUT_EOS and not any(one.has_eos for one in indexed)
     if suspect and source.windows is None:
         raise UserError(
@@ -133,7 +152,8 @@ def _ids(record: Record, reading: Reading, eos: int) -> np.ndarray:
 def _indexes(tars: list[File], reading: Reading, tokenizer: Tokenizer) -> list[Indexed]:
     """Each tar's is kept as soon as it is made, so an interruption loses little."""
     cache = cache_folder()
-    stems = {tar: cache / digest(VERSION, tar, reading, tokenizer.fingerprint, tokenizer.eos_id) for tar in tars}
+    whose = tokenizer.fingerprint, tokenizer.eos_id
+    stems = {tar: cache / digest(INDEX_VERSION, tar, reading, *whose) for tar in tars}
     known = {tar: _cached(stem) for tar, stem in stems.items()}
     if new := [(tar, stems[tar]) for tar in tars if known[tar] is None]:
         size = sum(tar.size for tar, _ in new)
@@ -176,7 +196,7 @@ def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> I
         path, size = (str(copy_path), copied) if tar.compression else (tar.path, tar.size)
         counts = {"bytes": size, "documents": index.shape[1], "tokens": tokens}
         shard = Shard(file=path, index=str(index_path), index_crc32=zlib.crc32(index.data), **counts)
-    indexed = Indexed(shard=shard, has_eos=counter.has_eos)
+    indexed = Indexed(shard=shard, has_eos=counter.has_eos, unencodable=counter.unencodable)
     write_whole(stem.with_suffix(".json"), indexed.model_dump_json().encode())
     return indexed
 
@@ -187,10 +207,15 @@ class _Counter:
     def __init__(self, reading: Reading, tokenizer: Tokenizer) -> None:
         self.reading, self.tokenizer, self.has_eos = reading, tokenizer, False
         self._seen, self._tokens_a_byte = 0, 0.0
+        self.unencodable: str | None = None
 
     def count(self, record: Record) -> int:
         if self.reading.is_text:
-            return self._estimate(text) + 1 if (text := decode_text(record, self.reading.field)).strip() else 0
+            if not (text := decode_text(record, self.reading.field)).strip():
+                return 0
+            if not self.unencodable and (fault := self.tokenizer.codec.screen(text)):
+                self.unencodable = f"{record.where}: {fault}"
+            return self._estimate(text) + 1
         eos, size = self.tokenizer.eos_id, self.tokenizer.vocab_size
         if not len(ids := _ids(record, self.reading, eos)):
             return 0
@@ -210,5 +235,6 @@ class _Counter:
             places = (min(at, max(0, len(text) - SAMPLE)) for at in range(-begin % STRIDE, len(text), STRIDE))
             samples = [text[at : at + SAMPLE] for at in places]
         if samples:
-            self._tokens_a_byte = sum(map(len, self.tokenizer.encode(samples))) / len("".join(samples).encode())
+            tokens = sum(len(self.tokenizer.without_bos().approximate(sample)) for sample in samples)
+            self._tokens_a_byte = tokens / len("".join(samples).encode())
         return round(len(text.encode()) * self._tokens_a_byte)

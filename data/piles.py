@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from longcarry.data.manifest import TOKEN, Shard
 from longcarry.data.records import BadRecord, Record, decode_text
 from longcarry.data.storage import publish
-from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer import Tokenizer, Unencodable
 from longcarry.data.writer import SHARD_TOKENS, ShardWriter
 
 SHUFFLE_TOKENS = SHARD_TOKENS
@@ -51,8 +51,16 @@ def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) ->
             texts.append(text if (text := decode_text(record, field)) and not text.isspace() else None)
         except BadRecord as error:
             texts.append(error)
-    ids = iter(tokenizer.encode([text for text in texts if isinstance(text, str)]))
-    return [next(ids).tobytes() if isinstance(text, str) else text for text in texts]
+    encoded = iter(tokenizer.try_encode([text for text in texts if isinstance(text, str)]))
+    results: list[bytes | BadRecord | None] = []
+    for record, read in zip(records, texts, strict=True):
+        if not isinstance(read, str):
+            results.append(read)
+        elif isinstance(ids := next(encoded), Unencodable):
+            results.append(BadRecord(f"{record.where}: {ids}"))
+        else:
+            results.append(ids.tobytes())
+    return results
 
 
 def write_pile(

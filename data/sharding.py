@@ -81,7 +81,7 @@ class Job:
         if settings.shuffle:
             files = [files[number] for number in permutation(len(files), f"{settings.seed}/files")]
         self.parts = list(_groups(((file, file.size) for file in files), BYTES_A_TOKEN * settings.shard_tokens))
-        self._way = digest(settings, tokenizer.fingerprint, tokenizer.eos_id)
+        self._way = digest(settings, tokenizer.identity, tokenizer.eos_id, tokenizer.bos_id)
         self._options = digest(settings, tokenizer.name) if trained else self._way
         self._recipe = digest(self._way, files)
 

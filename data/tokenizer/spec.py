@@ -111,7 +111,7 @@ class Spec:
             model["vocab"] = {hidden.get(piece, piece): number for piece, number in model["vocab"].items()}
         if self.kind == "BPE":
             model["dropout"] = None
-            model["merges"] = self._merges(specials)
+            model["merges"] = _as_lines(self._merges(specials))
         added = [
             token | {"content": hidden[token["content"]], "special": True} if token["content"] in hidden else token
             for token in self.added
@@ -176,6 +176,13 @@ def library_of(spec: bytes) -> tokenizers.Tokenizer:
     if isinstance(library.model, tokenizers.models.BPE):
         library.model.dropout = None
     return library
+
+
+def _as_lines(merges: list[tuple[str, ...]]) -> list[Any]:
+    """The older form of merges, if it can hold them. After reading pairs, the library encodes a quarter slower."""
+    lines = [" ".join(pair) for pair in merges]
+    is_ambiguous = any(line.count(" ") != 1 or line.startswith("#version") for line in lines)
+    return merges if is_ambiguous else lines
 
 
 def _steps_of(part: Any) -> list[Tree]:

@@ -15,12 +15,19 @@ from longcarry.data.mixture import Mixture, Part
 from longcarry.data.sources import open_source
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
-from longcarry.launch.pairing import check_stated_tokenizer, check_tokenizer
+from longcarry.launch.pairing import (
+    check_spelling,
+    check_stated_tokenizer,
+    check_tokenizer,
+    follow_run,
+    last_checkpoint,
+)
 
 
 def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[Mixture, dict[str, Corpus]]:
     """What the run trains on, and its held-out sets by name."""
     data, made = config.data, run_dir / BUILT_IN_CORPUS
+    checkpoint = last_checkpoint(config)
 
     def opened(split: str, source: Source) -> Corpus:
         if source.path == BUILT_IN_CORPUS:
@@ -29,6 +36,10 @@ def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[M
         try:
             corpus = open_source(source, data.lanes, data.tokenizer, prepare)
             check_stated_tokenizer(source, corpus)
+            if checkpoint:
+                follow_run(corpus, checkpoint)
+            else:
+                check_spelling(corpus)
             return corpus
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None

@@ -13,6 +13,7 @@ from longcarry.configs.schema import Config
 from longcarry.data.batches import batches
 from longcarry.data.layout import Layout, deal
 from longcarry.data.mixture import Mixture
+from longcarry.launch.model_tokenizer import tokenizer_to_keep
 from longcarry.launch.plan import summary
 from longcarry.launch.saved import check_source
 from longcarry.launch.trainer import run_folder
@@ -59,7 +60,7 @@ def train(config: Config, ranks: Ranks) -> int:
             if changes := run_folder.changes(run_dir, config):
                 ranks.say(f"changed since the last start: {'; '.join(changes)}")
             run_folder.write_config(run_dir, config)
-            run_folder.write_tokenizer(run_dir, tokenizer)
+            run_folder.write_tokenizer(run_dir, tokenizer_to_keep(config.model, tokenizer, checkpoint))
             metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
         stack.enter_context(ranks.watch.guard())
         monitor = Monitor(mixture, held_out, tokenizer, layout, metrics)

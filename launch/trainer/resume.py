@@ -9,6 +9,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.load import differences
 from longcarry.configs.schema import Config
 from longcarry.data.mixture import Mixture
+from longcarry.launch.model_tokenizer import tokenizer_of_checkpoint
 from longcarry.launch.trainer.checkpoint_format import (
     Checkpoint,
     Damaged,
@@ -83,9 +84,9 @@ def _model_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Itera
     shapes = (model.model_dump(exclude={"init_from"}) for model in (found.record.model, config.model))
     yield from differences("model", *shapes)
     yield from differences("optimizer.name", found.record.optimizer, config.optimizer.name)
-    then, now = found.record.tokenizer, mixture.tokenizer
+    then, now = tokenizer_of_checkpoint(found), mixture.tokenizer
     if not then.gives_the_ids_of(now):
-        yield f"the tokenizer was {then.name} with EOS {then.eos_id}, and is now {now.name} with EOS {now.eos_id}"
+        yield f"the tokenizer was {then}, and is now {now}"
 
 
 def _stream_changes(found: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:

@@ -10,6 +10,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.load import differences, dump_config, load_config
 from longcarry.configs.schema import Config
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer.spec import FILES
 from longcarry.launch.trainer.files import absolute, replace_durably
 from longcarry.launch.trainer.ranks import Ranks
 
@@ -54,6 +55,8 @@ def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
     for name, content in tokenizer.files.items():
         (run_dir / "tokenizer").mkdir(exist_ok=True)
         replace_durably(run_dir / "tokenizer" / name, content)
+    for name in set(FILES) - set(tokenizer.files):  # of an earlier start that saved nothing
+        (run_dir / "tokenizer" / name).unlink(missing_ok=True)
 
 
 def _resolved(run_dir: Path, config: Config) -> Config:

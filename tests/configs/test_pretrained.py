@@ -101,7 +101,7 @@ def test_a_key_that_would_change_the_logits_is_refused(tmp_path, override, chang
         ({"model_type": "llama", "sliding_window": None, "attention_bias": True}, "has attention_bias=true"),
         ({"model_type": "echo_hybrid", "surprise_temperature_alpha": 0.5}, "surprise_temperature_alpha=0.5"),
         ({"model_type": "qwen3"}, "has model_type qwen3"),
-        ({"longcarry": {"version": 2}}, "format version 2; upgrade longcarry"),
+        ({"longcarry": {"version": 99}}, "format version 99; upgrade longcarry"),
         ({"hidden_size": 0}, "gives no valid shape: hidden_size"),
         ({"rope_scaling": 2}, "is damaged"),
     ],

@@ -5,6 +5,7 @@ import math
 import os
 
 from longcarry.configs.pretrained import model_of
+from longcarry.data.tokenizer.spec import SPEC, bytes_spec
 from longcarry.model.weights import shapes_of
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -44,5 +45,6 @@ def source_for(recipe, folder):
     fields = SOURCES[recipe] | {"tie_word_embeddings": True}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(fields))
+    (folder / SPEC).write_bytes(bytes_spec())
     write_zeros(folder / "model.safetensors", shapes_of(model_of(fields, recipe)))
     return [f"model.init_from={folder}"]

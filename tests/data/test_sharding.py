@@ -154,10 +154,10 @@ def test_a_long_text_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatc
     else:  # whose tokens cross words
         library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=[SEPARATOR], show_progress=False, max_token_length=12)
-    library.train_from_iterator(text.splitlines(), trainer)
+    library.train_from_iterator(text.splitlines(keepends=True), trainer)
     tokenizer = pickle.loads(pickle.dumps(from_files("test", {SPEC: library.to_str().encode()})))
     library.encode_special_tokens = True
-    monkeypatch.setattr("longcarry.data.tokenizer.PIECE", 1024)
+    monkeypatch.setattr("longcarry.data.tokenizer.codec.PIECE", 1024)
     some = ["short", text, "a" * 5000, "last"]
     encoded = [ids.tolist() for ids in tokenizer.encode(some)]
     assert [encoded[n] for n in (0, 1, 3)] == [library.encode(some[n]).ids for n in (0, 1, 3)]

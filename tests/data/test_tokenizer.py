@@ -193,6 +193,12 @@ def test_a_word_that_is_too_long_and_a_text_that_vanishes_are_refused():
     assert "cannot spell, at 'bbb" in str(long) and "only text that the tokenizer removes" in str(vanishing)
 
 
+def test_tokens_may_hold_spaces(tmp_path):
+    model = tokenizers.models.BPE({"<|endoftext|>": 0, "a": 1, " ": 2, " a": 3}, [(" ", "a")])
+    tokenizers.Tokenizer(model).save(str(tmp_path / SPEC))
+    assert load_tokenizer(str(tmp_path)).encode(["a a"])[0].tolist() == [1, 3]
+
+
 def test_an_eos_that_the_user_chose_never_comes_from_text(tmp_path):
     tokenizer = load_tokenizer(str(byte_level(tmp_path)), "<tool_call>")
     ids = tokenizer.encode(["la<tool_call>"])[0].tolist()
