@@ -2,17 +2,16 @@
 
 import argparse
 import re
-from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.data.formats import SUFFIXES
-from longcarry.launch.arguments import positive
+from longcarry.launch.arguments import local_path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, either = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
     add("inputs", metavar="INPUT", nargs="+", help="files, folders, globs or brace patterns, as paths or URLs")
-    add("--out", metavar="DIR", required=True, help="a new or empty folder, or an unfinished one")
+    add("--out", metavar="DIR", type=local_path, required=True, help="a new or empty folder, or an unfinished one")
     either("--tokenizer", metavar="NAME", help="a hub name, a folder, or `bytes`")
     either("--train-tokenizer", metavar="SIZE", type=positive, help="train a BPE tokenizer on the input, and use it")
     add("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
@@ -42,7 +41,6 @@ def task(text: str) -> tuple[int, int]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from longcarry.configs.data import is_url
     from longcarry.data.inputs import input_files, require_options_used
     from longcarry.data.manifest import Manifest
     from longcarry.data.piles import Settings
@@ -51,13 +49,11 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.data.tokenizer import load_tokenizer
     from longcarry.data.writer import require_empty
 
-    if is_url(options.out):
-        raise UserError("--out is a local folder; upload it afterwards")
     if options.eos and options.train_tokenizer:
         raise UserError("a trained tokenizer's EOS is <|endoftext|>; leave out --eos")
     if options.ids and options.train_tokenizer:
         raise UserError("a tokenizer is trained on text, not on token ids; name theirs with --tokenizer")
-    out = Path(options.out).expanduser()
+    out = options.out
     if not (files := input_files(options.inputs, out, options.format)):  # they all lie in it
         require_empty(out)
     require_options_used(files, options.field, options.member, bool(options.train_tokenizer))

@@ -15,7 +15,13 @@ from longcarry.data.sharding import VALIDATION
 from longcarry.data.sources import full_path, may_be_folder, open_source
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.writer import tokenise, write_shards
-from longcarry.launch.pairing import check_stated_tokenizer, check_tokenizer
+from longcarry.launch.pairing import (
+    check_spelling,
+    check_stated_tokenizer,
+    check_tokenizer,
+    follow_run,
+    last_checkpoint,
+)
 
 VOCABULARY_MULTIPLE = 64  # the head's products are slow on a GPU at other sizes
 
@@ -26,6 +32,7 @@ def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[M
     # A run keeps the built-in corpus that it began with, whatever Python it goes on under.
     kept = config.run_folder / BUILT_IN_CORPUS
     made = kept if _is_sharded(kept) else run_dir / BUILT_IN_CORPUS
+    checkpoint = last_checkpoint(config)
 
     def opened(split: str, source: Source) -> Corpus:
         if source.path == BUILT_IN_CORPUS:
@@ -34,6 +41,10 @@ def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[M
         try:
             corpus = open_source(source, data.lanes, data.tokenizer, prepare)
             check_stated_tokenizer(source, corpus)
+            if checkpoint:
+                follow_run(corpus, checkpoint)
+            else:
+                check_spelling(corpus)
             return corpus
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None

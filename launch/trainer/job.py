@@ -10,6 +10,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.layout import Layout, deal
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.launch.model_tokenizer import tokenizer_to_keep
 from longcarry.launch.plan import summary
 from longcarry.launch.trainer import run_folder
 from longcarry.launch.trainer.checkpoint_format import folder_name
@@ -55,12 +56,12 @@ def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
         ranks.say("\n".join(verdict.lines))
         progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
         non_finite = checkpoint.record.non_finite_steps if checkpoint else 0
-        del checkpoint  # so that its run can prune it
         saver = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks)))
         metrics = None
         if ranks.is_first:
-            _record_start(run_dir, verdict, tokenizer)
+            _record_start(run_dir, verdict, tokenizer_to_keep(config.model, tokenizer, checkpoint))
             metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
+        del checkpoint  # so that its run can prune it
         stack.enter_context(ranks.watch.guard())
         monitor = Monitor(mixture, held_out, tokenizer, layout, metrics)
         streak = Streak(skipped=non_finite, non_finite=non_finite)

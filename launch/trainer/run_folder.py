@@ -9,6 +9,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.load import RUN_CONFIG, dump_config, is_run_config
 from longcarry.configs.schema import Config
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer.spec import FILES
 from longcarry.launch.console import say
 from longcarry.launch.trainer.files import absolute, lock, replace_durably
 
@@ -61,6 +62,8 @@ def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
     for name, content in tokenizer.files.items():
         (run_dir / "tokenizer").mkdir(exist_ok=True)
         replace_durably(run_dir / "tokenizer" / name, content)
+    for name in set(FILES) - set(tokenizer.files):  # of an earlier start that saved nothing
+        (run_dir / "tokenizer" / name).unlink(missing_ok=True)
 
 
 def resolved(config: Config) -> Config:

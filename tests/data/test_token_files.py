@@ -12,6 +12,7 @@ import pytest
 import tokenizers
 
 from longcarry.data import token_files
+from tests.data.made_tokenizers import llama2
 from tests.data.support import contents, documents, json_lines, npy, numbered, refusal, shard, texts
 
 EOS = 256
@@ -164,3 +165,14 @@ def test_a_text_file_of_printed_lists(tmp_path, printed):
 )
 def test_what_is_no_document_of_ids_is_a_bad_record(tmp_path, text, said):
     assert said in refusal(tmp_path / "out", json_lines(tmp_path / "a.jsonl", [text]), "--ids")
+
+
+@pytest.mark.parametrize("as_file", [True, False])
+def test_given_ids_get_the_tokenizers_bos_once(tmp_path, as_file):
+    bos, eos = 1, 2
+    if as_file:
+        np.array([300, 301, eos, bos, 302, eos], "<u2").tofile(path := tmp_path / "a.bin")
+    else:
+        path = json_lines(tmp_path / "a.jsonl", [[300, 301], [bos, 302]])
+    shards = shard(tmp_path / "shards", path, "--ids", tokenizer=llama2(tmp_path / "llama"))
+    assert documents(shards) == [[bos, 300, 301], [bos, 302]]

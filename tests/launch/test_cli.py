@@ -43,3 +43,12 @@ def test_text_that_the_locale_cannot_show_is_escaped(show_step):
 
 def test_a_home_folder_without_its_slash(tmp_path):
     assert "there is no such user" in refusal("~no-such-user", json_lines(tmp_path / "a.jsonl", "a"))
+
+
+@pytest.mark.parametrize("words", ["shard a", "recall", "export run", "convert model", "eval run --data shards"])
+def test_no_output_goes_to_a_folder_named_after_a_url(words, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit):
+        main([*words.split(), "--out", "s3://bucket/out"])
+    assert "not a URL" in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
