@@ -111,7 +111,7 @@ class Corpus:
         if span.tokens[0] <= (TOKENISED_ONCE if self.tokenises else BLOCK // TOKEN.itemsize + 1):
             return self.documents(span)[0]
         tokenizer = self.manifest.tokenizer
-        reading = tokenizer.fingerprint, tokenizer.eos_id, self.manifest.reading
+        reading = tokenizer.fingerprint, tokenizer.eos_id, tokenizer.bos_id, self.manifest.reading
         name = digest(self.path_of(span.shard), span.shard.model_dump(), span.first, reading)
         return read_once(self._cache / name, lambda: self.documents(span)[0])
 

@@ -68,6 +68,9 @@ class ForeignCorpus(Corpus):
     def name_of(self, shard: Shard) -> str:
         return self._tars[shard.index]
 
+    def index_path_of(self, shard: Shard) -> str:
+        return shard.index
+
     def tokenizer_files(self) -> dict[str, bytes]:
         return self.tokenizer.files
 

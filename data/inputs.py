@@ -65,14 +65,8 @@ def require_options_used(files: list[File], field: str | None, member: str | Non
 
 
 def identities(files: list[File]) -> list[tuple]:
-    """What a folder of shards records of its input. A format counts where version 1 would have read another."""
-    first_formats = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet", ".tar": "tar"}
-    found: list[tuple] = []
-    for file in files:
-        identity = (file.path, file.size, file.version)
-        is_usual = not file.size or format_of(file) == first_formats.get(file.kind, "text")
-        found.append(identity if is_usual else (*identity, format_of(file)))
-    return found
+    """What a folder of shards records of its input."""
+    return [(file.path, file.size, file.version, format_of(file)) for file in files]
 
 
 def _companions(files: Iterable[File]) -> set[str | None]:

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     @property
     def identity(self) -> tuple:
         """What a folder of shards records of them. Text gives the same shards whether or not it is said to be text."""
-        return tuple(self) if self.ids else self[:-1]
+        return self._replace(ids=bool(self.ids))
 
 
 class Pile(BaseModel):

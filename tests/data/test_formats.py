@@ -23,8 +23,7 @@ from hypothesis import strategies as st
 from longcarry.data import json_values
 from longcarry.data.compression import zstd
 from longcarry.data.documents import read_records
-from longcarry.data.manifest import Manifest
-from longcarry.data.storage import File, digest
+from longcarry.data.storage import File
 from tests.data.support import TEXTS, contents, json_lines, refusal, shard, text_tar, texts
 
 ALL = [*TEXTS, '"Quoted", he said;\tand "again"', "NA", "007"]
@@ -261,11 +260,8 @@ def test_a_folder_of_datasets_gives_one_split(tmp_path, layout):
 
 
 def test_a_finished_folder_is_known_by_what_was_read(tmp_path):
-    """Version 1 took any unknown name for one document, and recorded these six options and no format."""
     file = written(tmp_path / "wiki_00", LINES)
     out = shard(tmp_path / "out", file, "--format=text")
-    way = digest(["text", None, 100_000_000, False, 0.0, 0], "bytes", 256)
-    assert Manifest.read(out).recipe == digest(way, [[str(file), len(LINES), str(file.stat().st_mtime_ns)]])
     before = contents(out)
     assert contents(shard(out, file, "--format=text", "--no-ids")) == before
     assert "is not an empty folder" in refusal(out, file, "--format=jsonl")

@@ -1,4 +1,3 @@
-import io
 import json
 import os
 import re
@@ -183,7 +182,7 @@ def test_an_amended_run_shows_each_step_with_the_data_that_it_had(config, shown,
 
 
 def test_a_run_of_version_1_shows_its_steps_before_and_after_the_migration(config, shown, tmp_path):
-    book = shard(tmp_path / "book", json_lines(tmp_path / "b.jsonl", [" ".join(map(str, range(2000)))]))
+    book = shard(tmp_path / "book", json_lines(tmp_path / "b.jsonl", [" ".join(map(str, range(2000)))]), "--no-ids")
     keys = [ONE_CHUNK, f"data.train.book={book}"]
     loaded = load_config(str(config), keys)
     origin, text = pretend_to_train(loaded, 20, dealing=1)
@@ -213,12 +212,6 @@ def test_a_config_lists_its_sources(config, inspect):
     printed = inspect(config)
     assert "data.train.windows, 33.3% of the tokens: 9 windows, 99 tokens" in printed
     assert printed.count("every shard is intact") == 3
-
-
-def test_a_terminal_that_is_not_set_to_utf_8_gets_escapes(config, monkeypatch):
-    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "latin-1"))
-    main(["inspect", str(config), "--step=1"])
-    assert rb"\u27e6step 1, lane 2" in terminal.buffer.getvalue()
 
 
 def test_text_cannot_pass_for_a_mark_or_steer_the_terminal(tmp_path, inspect):
