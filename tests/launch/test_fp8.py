@@ -21,7 +21,7 @@ def test_a_run_follows_bf16_under_zero_3_and_goes_on_without_fp8(config_file, tm
     plain = train(config_file, tmp_path / "plain", *BF16, "train.steps=7", "optimizer.final_lr_share=1")
     options = [*BF16, "optimizer.final_lr_share=1", "train.zero=3", "train.activation_checkpointing=true"]
     train(config_file, tmp_path / "fp8", *options, "train.fp8=true", ranks=2)
-    narrow = train(config_file, tmp_path / "fp8", *options, "train.steps=7")
+    narrow = train(config_file, tmp_path / "fp8", *options, "train.steps=7", "--amend")
     assert column(narrow, "loss") == pytest.approx(column(plain, "loss"), rel=2e-2)
 
 

@@ -12,7 +12,7 @@ def train_with_a_wrong_gradient_under_zero_3(arguments):
     import torch
 
     from longcarry.launch.cli import main
-    from longcarry.launch.trainer import loop
+    from longcarry.launch.trainer import job
     from longcarry.model.dsrn import Injector
 
     def wrong(injector, x, *rest, right=Injector.compute):
@@ -20,7 +20,7 @@ def train_with_a_wrong_gradient_under_zero_3(arguments):
 
     if "train.zero=3" in arguments:
         mock.patch.object(Injector, "compute", wrong).start()
-    with mock.patch.object(loop, "prove"), torch.compiler.set_stance("force_eager"):
+    with mock.patch.object(job, "prove"), torch.compiler.set_stance("force_eager"):
         main(["train", *arguments])
 
 
