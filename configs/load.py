@@ -4,6 +4,7 @@ YAML gives only the structure. Scalars stay text until the schema converts them,
 a number is due, and `12:00:00` or `no` stays text where text is due.
 """
 
+import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
@@ -46,7 +47,7 @@ def recipe_names() -> list[str]:
 def load_config(
     source: str, overrides: Sequence[str] = (), vocab_size_of: Callable[[DataConfig], int] | None = None
 ) -> Config:
-    """`source` is a recipe's name or a YAML file; each override is `dotted.key=value`.
+    """`source` is a recipe's name, a YAML file or a run folder; each override is `dotted.key=value`.
 
     `vocab_size_of` gives `model.vocab_size` where the config does not.
     """
@@ -113,7 +114,11 @@ def differences(key: str, then: Any, now: Any) -> Iterator[tuple[str, str]]:
         for name in then | now:
             yield from differences(f"{key}.{name}".lstrip("."), then.get(name), now.get(name))
     elif then != now:
-        yield key, f"{key} was {then} and is now {now}"
+        yield key, f"{key} was {_as_typed(then)} and is now {_as_typed(now)}"
+
+
+def _as_typed(value: Any) -> str:
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
 def _locate(source: str, folder: Path) -> Path:
@@ -121,6 +126,8 @@ def _locate(source: str, folder: Path) -> Path:
         return path
     if source in recipe_names():
         return RECIPES / f"{source}.yaml"
+    if is_run_config(path / RUN_CONFIG):
+        return path / RUN_CONFIG
     raise UserError(f"{source} is neither a file nor a recipe; the recipes are {', '.join(recipe_names())}")
 
 

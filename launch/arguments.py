@@ -10,7 +10,7 @@ from longcarry.configs.schema import Config
 
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
-    explanation = f"a YAML file, or a recipe: {', '.join(recipe_names())}"
+    explanation = f"a YAML file, a run folder, or a recipe: {', '.join(recipe_names())}"
     if default:
         parser.add_argument("config", metavar="CONFIG", nargs="?", default=default, help=f"{explanation} (%(default)s)")
     else:

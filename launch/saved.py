@@ -25,6 +25,7 @@ from longcarry.launch.trainer.checkpoint_format import (
     verify,
     weight_file,
 )
+from longcarry.launch.trainer.trouble import last_sound_checkpoint
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.hub.vocabulary import Vocabulary
@@ -49,9 +50,7 @@ def open_model(path: str, execution: Execution | None = None) -> tuple[Decoder, 
 def find_model(path: str) -> Saved:
     folder = Path(place_of(path))
     if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
-        checkpoint = newest_checkpoint(folder / "checkpoints")
-        if checkpoint is None:
-            raise UserError(f"the run in {path} has no checkpoint yet")
+        checkpoint = _checkpoint_of_run(folder)
     elif is_checkpoint(folder):
         checkpoint = read_checkpoint(folder)
     else:
@@ -59,6 +58,20 @@ def find_model(path: str) -> Saved:
         return Saved(model, first_weights(model, seed=0), tokenizer_of(path), None)
     tokenizer = tokenizer_of_checkpoint(checkpoint)
     return Saved(checkpoint.record.model, partial(_checkpoint_weight, checkpoint), tokenizer, checkpoint)
+
+
+def _checkpoint_of_run(run_dir: Path) -> Checkpoint:
+    checkpoint = newest_checkpoint(run_dir / "checkpoints")
+    if checkpoint is None:
+        raise UserError(f"the run in {run_dir} has no checkpoint yet")
+    if skipped := checkpoint.record.non_finite_steps:
+        sound = last_sound_checkpoint(checkpoint.path.parent, checkpoint.record.step, skipped)
+        instead = f", or the last sound one, {sound}" if sound else ""
+        raise UserError(
+            f"{checkpoint.path} was saved after a gradient that was not finite, so its weights may have diverged; "
+            f"name that checkpoint to use it anyway{instead}"
+        )
+    return checkpoint
 
 
 def _checkpoint_weight(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tensor:

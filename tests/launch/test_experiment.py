@@ -136,6 +136,10 @@ def test_a_file_based_on_a_runs_config_is_another_run(run, tmp_path):
     assert load_config(str(tmp_path / "mine.yaml")).run_dir == "runs/mine"
 
 
+def test_a_run_folder_stands_for_its_config(run):
+    assert load_config(str(run)) == load_config(str(run / "config.yaml"))
+
+
 def test_a_config_of_the_users_own_in_the_run_folder_is_kept(config_file, tmp_path):
     text = f"# my notes\nbase: {config_file}\ntrain: {{steps: 1}}\n"
     (tmp_path / "config.yaml").write_text(text)
@@ -201,6 +205,9 @@ def test_a_streak_of_skipped_steps_fails_and_leaves_the_way_back(config_file, ru
     assert "before a streak" in (sound / "KEEP").read_text()
     if steps == 14:
         assert "may have diverged" in verdict(run, *keys)
+        with pytest.raises(UserError, match=f"the last sound one, {sound}"):
+            find_model(str(run))
+        assert find_model(str(run / "checkpoints/step-00000014")).checkpoint.record.step == 14
     branch = train(config_file, tmp_path / "branch", f"checkpoint.branch_from={sound}")
     assert column(branch, "skipped") == [0, 0, 0]
 

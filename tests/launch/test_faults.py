@@ -85,7 +85,7 @@ def test_checkpoints_by_minutes_and_milestones(config_file, tmp_path):
     train(config_file, tmp_path, "train.steps=8", *options)
     assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 7, 8)]
     job = try_to_train(config_file, tmp_path, "train.steps=9", "checkpoint.keep=1")
-    assert "checkpoint.milestones was 3 and is now None" in job.output
+    assert "checkpoint.milestones was 3 and is now null" in job.output
     assert saved(tmp_path) == [f"step-0000000{step}" for step in (3, 6, 8, 9)]
 
 

@@ -170,7 +170,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_from_its_own_config(fi
     [
         ("model.window=9", "model.window was 8 and is now 9"),
         ("data.lanes=4", "data.lanes was 5 and is now 4"),
-        ("checkpoint.branch_from={other}", "checkpoint.branch_from was None and is now {other}"),
+        ("checkpoint.branch_from={other}", "checkpoint.branch_from was null and is now {other}"),
         ("optimizer.lr=0.01", "optimizer.lr was 0.02 and is now 0.01"),
         ("seed=1", "seed was 0 and is now 1"),
         ("optimizer.name=muon", "optimizer.name was adamw and is now muon"),
