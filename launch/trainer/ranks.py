@@ -139,5 +139,10 @@ def _require_the_gpus_given(store: dist.Store, rank: int, size: int) -> None:
     own = cuda_fault()
     store.set(keys[rank], own or "")
     faults = sorted({fault.decode() for fault in store.multi_get(keys) if fault})
-    if faults:
-        raise UserError("\n".join(faults if rank == 0 else [own or faults[0]]))
+    if not faults:
+        return
+    if rank == 0:  # it serves the store, so it leaves last
+        store.wait([f"cuda-fault-read/{other}" for other in range(1, size)])
+        raise UserError("\n".join(faults))
+    store.set(f"cuda-fault-read/{rank}", "")
+    raise UserError(own or faults[0])
