@@ -90,13 +90,7 @@ class Corpus:
             )
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        """tokenizer.json and any tokenizer_config.json. `bytes` has neither."""
-        files: dict[str, bytes] = {}
-        for file, checksum in self.manifest.tokenizer_crc32.items():
-            files[file] = read_whole(f"{self.folder}/{file}")
-            if zlib.crc32(files[file]) != checksum:
-                raise UserError(f"{self.folder}/{file} is damaged: it is not the file that the shards were made with")
-        return files
+        return self.manifest.tokenizer_files(self.folder)
 
     def load_tokenizer(self) -> Tokenizer:
         return from_record(self.manifest.tokenizer, self.tokenizer_files())
@@ -117,7 +111,7 @@ class Corpus:
         if span.tokens[0] <= (TOKENISED_ONCE if self.tokenises else BLOCK // TOKEN.itemsize + 1):
             return self.documents(span)[0]
         tokenizer = self.manifest.tokenizer
-        reading = tokenizer.fingerprint, tokenizer.eos_id, self.manifest.reading
+        reading = tokenizer.fingerprint, tokenizer.eos_id, tokenizer.bos_id, self.manifest.reading
         name = digest(self.path_of(span.shard), span.shard.model_dump(), span.first, reading)
         return read_once(self._cache / name, lambda: self.documents(span)[0])
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from longcarry.data.corpus import Corpus
-from longcarry.data.manifest import TokenizerRecord
+from longcarry.data.tokenizer import TokenizerRecord
 
 
 class Part(NamedTuple):

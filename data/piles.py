@@ -17,7 +17,7 @@ from longcarry.data.manifest import TOKEN, Shard
 from longcarry.data.records import BadRecord, Record, decode_ids, decode_text, without_outer_eos
 from longcarry.data.storage import publish
 from longcarry.data.token_files import IDS, require_known_ids
-from longcarry.data.tokenizer import Tokenizer
+from longcarry.data.tokenizer import Tokenizer, Unencodable
 from longcarry.data.writer import SHARD_TOKENS, ShardWriter
 
 SHUFFLE_TOKENS = SHARD_TOKENS
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     @property
     def identity(self) -> tuple:
         """What a folder of shards records of them. Text gives the same shards whether or not it is said to be text."""
-        return tuple(self) if self.ids else self[:-1]
+        return self._replace(ids=bool(self.ids))
 
 
 class Pile(BaseModel):
@@ -63,7 +63,7 @@ def ids_of_records(tokenizer: Tokenizer, settings: Settings, records: list[Recor
 
 def _given_ids(record: Record, field: str, tokenizer: Tokenizer, dtype: np.dtype) -> bytes | BadRecord | None:
     if record.kind == IDS:
-        return np.frombuffer(record.data, TOKEN).astype(dtype).tobytes()
+        return tokenizer.opened(np.frombuffer(record.data, TOKEN)).astype(dtype).tobytes()
     try:
         ids = without_outer_eos(decode_ids(record, field), tokenizer.eos_id)
     except BadRecord as error:
@@ -74,7 +74,7 @@ def _given_ids(record: Record, field: str, tokenizer: Tokenizer, dtype: np.dtype
             f"{record.where}: has an EOS inside, so it is no one document. "
             "If the records are packed windows, shard the documents that they were cut from"
         )
-    return ids.astype(dtype).tobytes() or None
+    return tokenizer.opened(ids).astype(dtype).tobytes() if len(ids) else None
 
 
 def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) -> list[bytes | BadRecord | None]:
@@ -85,8 +85,16 @@ def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) ->
             texts.append(text if (text := decode_text(record, field)) and not text.isspace() else None)
         except BadRecord as error:
             texts.append(error)
-    ids = iter(tokenizer.encode([text for text in texts if isinstance(text, str)]))
-    return [next(ids).tobytes() if isinstance(text, str) else text for text in texts]
+    encoded = iter(tokenizer.try_encode([text for text in texts if isinstance(text, str)]))
+    results: list[bytes | BadRecord | None] = []
+    for record, read in zip(records, texts, strict=True):
+        if not isinstance(read, str):
+            results.append(read)
+        elif isinstance(ids := next(encoded), Unencodable):
+            results.append(BadRecord(f"{record.where}: {ids}"))
+        else:
+            results.append(ids.tobytes())
+    return results
 
 
 def write_pile(

@@ -1,14 +1,15 @@
 """Write the recall task as shards, to watch a memory learn."""
 
 import argparse
-from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.launch.arguments import positive
+from longcarry.launch.arguments import local_path, positive
+
+FURTHEST = 2**26  # a document is made in memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", metavar="DIR", required=True, type=Path, help="a new or empty folder")
+    parser.add_argument("--out", metavar="DIR", type=local_path, required=True, help="a new or empty folder")
     parser.add_argument("--tokenizer", metavar="NAME", default="bytes", help="a hub name or a folder (%(default)s)")
     parser.add_argument("--documents", metavar="N", type=positive, default=20_000, help="(%(default)s)")
     parser.add_argument(
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.nearest > options.furthest:
         raise UserError(f"--nearest {options.nearest} lies beyond --furthest {options.furthest}")
+    if options.furthest > FURTHEST:
+        raise UserError(f"--furthest may be at most {FURTHEST:,}")
 
     from longcarry.data.recall import Recall
     from longcarry.data.tokenizer import load_tokenizer

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from longcarry.configs.load import differences
 from longcarry.configs.schema import Config
 from longcarry.data.mixture import Mixture
-from longcarry.launch.trainer.checkpoint_format import Record
+from longcarry.launch.model_tokenizer import tokenizer_of_checkpoint
+from longcarry.launch.trainer.checkpoint_format import Checkpoint
 from longcarry.launch.trainer.stream import Stream
 
 # Every key that is not named in these three decides what is learned, so a new key is protected until it is listed.
@@ -57,16 +58,17 @@ def config_changes(then: Config, now: Config) -> Changes:
     return changes
 
 
-def checkpoint_conflicts(record: Record, config: Config, mixture: Mixture) -> Iterator[str]:
+def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
     """Why the checkpoint's weights and moments cannot serve the config."""
+    record = checkpoint.record
     then = record.model.model_dump(mode="json", exclude={"init_from"})
     now = config.model.model_dump(mode="json", exclude={"init_from"})
     yield from _phrases("model", then, now)
     yield from _phrases("optimizer.name", record.optimizer, config.optimizer.name)
-    old = record.tokenizer
+    old = tokenizer_of_checkpoint(checkpoint)
     new = mixture.tokenizer
     if not old.gives_the_ids_of(new):
-        yield f"the tokenizer was {old.name} with EOS {old.eos_id}, and is now {new.name} with EOS {new.eos_id}"
+        yield f"the tokenizer was {old}, and is now {new}"
 
 
 def stream_changes(then: Stream, now: Stream, config: Config) -> Iterator[str]:

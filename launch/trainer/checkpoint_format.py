@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
-from longcarry.data.manifest import TokenizerRecord
+from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.trainer.files import lock
 from longcarry.launch.trainer.schedule import Schedules
 from longcarry.launch.trainer.stream import Stream

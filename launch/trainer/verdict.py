@@ -82,7 +82,7 @@ def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Verdi
 
 def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Verdict:
     config = start.config
-    if conflicts := list(checkpoint_conflicts(checkpoint.record, config, mixture)):
+    if conflicts := list(checkpoint_conflicts(checkpoint, config, mixture)):
         raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(conflicts)}")
     if start.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
@@ -100,7 +100,7 @@ def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkp
     if stream := (last and last.stream) or (own and own.record.stream):
         amendable += stream_changes(stream, stream_of(config, mixture), config)
     if own:
-        fixed += checkpoint_conflicts(own.record, config, mixture)
+        fixed += checkpoint_conflicts(own, config, mixture)
     if own and not last and config.checkpoint.branch_from not in (None, own.record.branched_from):
         fixed.append(f"the run did not branch from {config.checkpoint.branch_from}")
     return Changes(free, list(dict.fromkeys(amendable)), list(dict.fromkeys(fixed)))
