@@ -91,10 +91,10 @@ class Metrics:
 
 
 def supersede_after(run_dir: Path, step: int) -> None:
-    """Move the lines of later steps, which are about to be taken again, to a file of their own."""
+    """Move the lines of later steps, which are about to be taken again, and any stray ones, to a file of their own."""
     path = run_dir / METRICS
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    later = [line for line in lines if step < _step_of(line) < math.inf]
+    later = [line for line in lines if step < _step_of(line) and line.endswith(b"\n")]  # a crash may have cut the last
     if later:
         aside = run_dir / SUPERSEDED
         earlier = aside.read_bytes() if aside.exists() else b""
@@ -103,7 +103,7 @@ def supersede_after(run_dir: Path, step: int) -> None:
 
 
 def _step_of(line: bytes) -> float:
-    """Infinite for a line that a crash has cut short."""
+    """Infinite for a line that a crash has cut short, or that another program wrote."""
     return int(found[1]) if (found := re.fullmatch(rb'{"step": (\d+),.*}\r?\n', line)) else math.inf
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import IO
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import RUN_CONFIG, dump_config, is_run_config
+from longcarry.configs.load import METRICS, RUN_CONFIG, dump_config, is_run_config
 from longcarry.configs.schema import Config
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.tokenizer.spec import FILES
@@ -14,6 +14,7 @@ from longcarry.launch.console import say
 from longcarry.launch.trainer.files import absolute, lock, replace_durably
 
 LOCK = ".lock"
+TOKENIZER = "tokenizer"
 
 
 def hold(run_dir: Path) -> IO[bytes]:
@@ -39,6 +40,13 @@ def require_usable(run_dir: Path) -> None:
             _lock_against_jobs(file, fcntl.LOCK_SH, run_dir)
 
 
+def require_nothing_in_the_way(run_dir: Path) -> None:
+    """For a folder that is about to become a run, whose own files would replace these."""
+    for path in (run_dir / METRICS, run_dir / TOKENIZER):
+        if path.exists():
+            raise UserError(f"a new run would overwrite {path}; move that away, or choose another run_dir")
+
+
 def _lock_against_jobs(file: IO[bytes], kind: int, run_dir: Path) -> bool:
     try:
         return lock(file, kind | fcntl.LOCK_NB)
@@ -60,10 +68,10 @@ def write_config(config: Config) -> None:
 def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
     """So that an export needs neither the shards nor the hub."""
     for name, content in tokenizer.files.items():
-        (run_dir / "tokenizer").mkdir(exist_ok=True)
-        replace_durably(run_dir / "tokenizer" / name, content)
+        (run_dir / TOKENIZER).mkdir(exist_ok=True)
+        replace_durably(run_dir / TOKENIZER / name, content)
     for name in set(FILES) - set(tokenizer.files):  # of an earlier start that saved nothing
-        (run_dir / "tokenizer" / name).unlink(missing_ok=True)
+        (run_dir / TOKENIZER / name).unlink(missing_ok=True)
 
 
 def resolved(config: Config) -> Config:

@@ -13,7 +13,7 @@ from longcarry.launch.saved import check_source
 from longcarry.launch.trainer.changes import Changes, checkpoint_conflicts, config_changes, stream_changes
 from longcarry.launch.trainer.checkpoint_format import Checkpoint
 from longcarry.launch.trainer.history import Start, read_history
-from longcarry.launch.trainer.run_folder import resolved
+from longcarry.launch.trainer.run_folder import require_nothing_in_the_way, resolved
 from longcarry.launch.trainer.schedule import Schedules, schedules_of
 from longcarry.launch.trainer.stream import stream_of
 from longcarry.launch.trainer.trouble import diverged
@@ -33,6 +33,8 @@ def judge(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend
     run_dir = Path(config.run_dir)
     history = read_history(run_dir)
     own = checkpoint if checkpoint and checkpoint.belongs_to(run_dir) else None
+    if not (history or own):
+        require_nothing_in_the_way(run_dir)
     changes = _changes(config, mixture, history, own)
     # A start that failed before its first step has left nothing to protect.
     if own or _has_logged_a_step(run_dir):

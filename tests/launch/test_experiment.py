@@ -15,6 +15,7 @@ from longcarry.data.writer import write_shards
 from longcarry.launch.cli import main
 from longcarry.launch.saved import find_model
 from longcarry.launch.trainer import changes, checkpoint_format
+from longcarry.launch.trainer.metrics import supersede_after
 from longcarry.model.weights import assemble
 from tests.launch.ranks import column, command, launch, metrics, train, try_to_train
 from tests.runs import counting_documents
@@ -145,6 +146,22 @@ def test_a_config_of_the_users_own_in_the_run_folder_is_kept(config_file, tmp_pa
     (tmp_path / "config.yaml").write_text(text)
     train(tmp_path / "config.yaml", tmp_path)
     assert (tmp_path / "config.as-given.yaml").read_text() == text
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "tokenizer/tokenizer.json"])
+def test_a_new_run_overwrites_no_file_of_the_users_own(verdict, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}\n")
+    assert f"would overwrite {tmp_path / name.partition('/')[0]};" in verdict(tmp_path)
+
+
+def test_no_whole_line_of_the_log_is_deleted(tmp_path):
+    kept = '{"step": 1, "loss": 2}\n'
+    moved = '{"step":2,"loss":1}\n{"step": 3, "loss": 1}\n'
+    (tmp_path / "metrics.jsonl").write_text(kept + moved + '{"step": 4, "lo')
+    supersede_after(tmp_path, 2)
+    assert (tmp_path / "metrics.jsonl").read_text() == kept
+    assert (tmp_path / "metrics.superseded.jsonl").read_text() == moved
 
 
 def test_an_amendment_is_recorded_keeps_its_starting_point_and_then_holds(config_file, run, verdict, tmp_path):
