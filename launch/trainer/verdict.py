@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import METRICS, RUN_CONFIG, is_run_config
+from longcarry.configs.load import METRICS, RUN_CONFIG, is_run_config, load_config
 from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.mixture import Mixture
@@ -38,7 +38,7 @@ def judge(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend
     changes = _changes(config, mixture, history, own)
     # A start that failed before its first step has left nothing to protect.
     if own or _has_logged_a_step(run_dir):
-        _require_the_same_experiment(run_dir, changes, amend, can_branch=own is not None)
+        _require_the_same_experiment(config, changes, amend, can_branch=own is not None)
     else:
         changes = Changes([*changes.fixed, *changes.amendable, *changes.free], [], [])
     start = Start(
@@ -108,14 +108,15 @@ def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkp
     return Changes(free, list(dict.fromkeys(amendable)), list(dict.fromkeys(fixed)))
 
 
-def _require_the_same_experiment(run_dir: Path, changes: Changes, amend: bool, can_branch: bool) -> None:
+def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, can_branch: bool) -> None:
     if not (changes.fixed or (changes.amendable and not amend)):
         return
+    run_dir = config.run_folder
     lines = [f"{run_dir} holds another experiment:"]
     lines += [f"  {change}" for change in (*changes.fixed, *changes.amendable)]
     lines.append("To start a new run, give it a run_dir of its own")
     if is_run_config(run_dir / RUN_CONFIG):
-        lines.append(f"To go on as before, train {run_dir / RUN_CONFIG}")
+        lines.append(f"To go on as before, {_way_back(config)}")
     if can_branch and not changes.fixed:
         lines.append(f"To go on with the change in a new run, give that run_dir and checkpoint.branch_from={run_dir}")
     if not changes.fixed:
@@ -123,6 +124,23 @@ def _require_the_same_experiment(run_dir: Path, changes: Changes, amend: bool, c
     elif amend:
         lines.append("--amend cannot change a run's model, tokenizer, optimizer or starting weights")
     raise UserError("\n".join(lines))
+
+
+def _way_back(config: Config) -> str:
+    """The run's own config leads back only if the change does not lie in it, or in the files that it names."""
+    path = config.run_folder / RUN_CONFIG
+    try:
+        stored = load_config(str(path))
+    except UserError:
+        return "undo the change"
+    changes = config_changes(stored, config)
+    has_other_paths = stored.data.train != config.data.train or stored.model.init_from != config.model.init_from
+    if changes.fixed or changes.amendable or has_other_paths:
+        return f"train {path}"
+    advice = f"undo the change to {path}, or to the files that it names"
+    if config.model.init_from:
+        return f"{advice}. With model.init_from moved away, a checkpoint resumes without it"
+    return advice
 
 
 def _has_logged_a_step(run_dir: Path) -> bool:

@@ -79,6 +79,7 @@ def test_a_change_to_what_is_learned_is_refused_unless_it_is_an_amendment(origin
     for steps in (6, 9):
         refusal = verdict(original, change, f"train.steps={steps}")
         assert f"holds another experiment:\n  {key} was" in refusal and "add --amend" in refusal
+        assert f"To go on as before, train {original / 'config.yaml'}" in refusal
     assert f"amended: {key} was" in verdict(original, change, "train.steps=9", "--amend")
     assert "raise train.steps too" in verdict(original, change, "--amend")
     assert contents(original) == before
@@ -109,7 +110,9 @@ def test_check_gives_each_verdict(original, run, verdict, config_file, tmp_path)
 def test_editing_the_runs_own_config_is_a_change_too(run, verdict):
     path = run / "config.yaml"
     path.write_text(path.read_text().replace("lr: 0.02", "lr: 0.5"))
-    assert "optimizer.lr was 0.02 and is now 0.5" in verdict(run, "train.steps=9", config=path)
+    refusal = verdict(run, "train.steps=9", config=path)
+    assert "optimizer.lr was 0.02 and is now 0.5" in refusal
+    assert f"To go on as before, undo the change to {path}" in refusal
 
 
 def test_steps_without_a_checkpoint_are_an_experiment_and_a_start_without_a_step_is_none(run, verdict):
