@@ -37,6 +37,11 @@ def delimited_rows(stream: IO[bytes], path: str, field: str, format: str) -> Ite
         line = blank_lines + rows.line_num + 1
         for row in rows:
             where = f"{path}, line {line}"
+            if format == "tsv" and _could_be_several(row, len(names)):
+                raise UserError(
+                    f"{where}: a quoted cell holds lines that could each be a row. "
+                    "Pass --format plain-tsv if they are rows, or --format csv if they are one cell"
+                )
             if len(row) == len(names):
                 yield Record(where, "cell", row[column].encode(errors="surrogateescape"))
             elif any(cell.strip() for cell in row):
@@ -47,6 +52,12 @@ def delimited_rows(stream: IO[bytes], path: str, field: str, format: str) -> Ite
         if rows.dialect.delimiter != "\t" or format == "plain-tsv":
             advice = 'Mend it: a cell that begins with " must end with one, and have any other doubled'
         raise UserError(f"{path}, line {line}: the row cannot be read ({error!s}). {advice}") from None
+
+
+def _could_be_several(row: list[str], columns: int) -> bool:
+    """Whether its lines would all be whole rows, if its quotes were plain text."""
+    lines = "\t".join(row).split("\n")
+    return columns > 1 and len(lines) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _dialect(header: str, format: str) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from longcarry.data.compression import TAR_SUFFIXES
 from longcarry.data.documents import format_of
 from longcarry.data.formats import BY_SUFFIX, OF_TOKENS, SUFFIXES, WITH_FIELDS
 from longcarry.data.listing import each_once, files_by_pattern, real_path
+from longcarry.data.manifest import MANIFEST
 from longcarry.data.storage import File
 from longcarry.data.tars import may_have_fields
 from longcarry.data.token_files import index_path_of
@@ -37,6 +38,7 @@ def input_files(inputs: Sequence[str], out: Path, format: str | None = None) -> 
         groups[pattern] = [file._replace(format=format) if file.size else file for file in outside]
     companions = _companions(file for files in groups.values() for file in files)
     for pattern, files in groups.items():
+        _refuse_own_shards(files)
         _refuse_several_splits(pattern, files)
         groups[pattern] = [file for file in files if file.path not in companions]
         _refuse_held_out_tokens(pattern, groups[pattern])
@@ -82,6 +84,14 @@ def _companions(files: Iterable[File]) -> set[str | None]:
         elif file.kind == ".npy" and format_of(file) in OF_TOKENS:
             paths.add(f"{file.path.removesuffix('.npy')}.csv.gz")  # where OLMo's documents came from
     return paths
+
+
+def _refuse_own_shards(files: list[File]) -> None:
+    paths = {file.path for file in files}
+    for file in files:
+        folder = file.path.rpartition("/")[0]
+        if file.path.endswith(".index.npy") and f"{folder}/{MANIFEST}" in paths:
+            raise UserError(f"{folder} holds shards already; train on them with data.train={folder}")
 
 
 def _refuse_several_splits(pattern: str, files: list[File]) -> None:

@@ -192,6 +192,18 @@ def test_documents_inside_one_object_are_refused_with_a_command_that_frees_them(
     assert texts(shard(tmp_path / "out", written(tmp_path / "a.jsonl", lines))) == ALL
 
 
+def test_shards_are_not_taken_for_token_files(tmp_path):
+    shard(tmp_path / "shards", written(tmp_path / "a.txt", b"words"))
+    assert f"data.train={tmp_path}/shards" in refusal(tmp_path / "out", tmp_path / "shards")
+
+
+def test_a_tsv_that_can_be_read_in_two_ways_is_refused(tmp_path):
+    file = written(tmp_path / "a.tsv", b'id\ttext\n1\t"Hi\n2\tx\n3\tend"\n')
+    assert "could each be a row" in refusal(tmp_path / "out", file)
+    assert texts(shard(tmp_path / "rows", file, "--format=plain-tsv")) == ['"Hi', "x", 'end"']
+    assert texts(shard(tmp_path / "cell", file, "--format=csv")) == ["Hi\n2\tx\n3\tend"]
+
+
 def test_a_tsv_whose_quotes_are_text(tmp_path):
     file = written(tmp_path / "a.tsv", b'id\ttext\n1\t"So," he said\n2\t"open\n')
     assert "pass --format plain-tsv" in refusal(tmp_path / "out", file)
