@@ -25,7 +25,7 @@ from longcarry.launch.trainer.checkpoint_format import (
     verify,
     weight_file,
 )
-from longcarry.launch.trainer.trouble import last_sound_checkpoint
+from longcarry.launch.trainer.trouble import require_sound
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.hub.vocabulary import Vocabulary
@@ -64,13 +64,7 @@ def _checkpoint_of_run(run_dir: Path) -> Checkpoint:
     checkpoint = newest_checkpoint(run_dir / "checkpoints")
     if checkpoint is None:
         raise UserError(f"the run in {run_dir} has no checkpoint yet")
-    if skipped := checkpoint.record.non_finite_steps:
-        sound = last_sound_checkpoint(checkpoint.path.parent, checkpoint.record.step, skipped)
-        instead = f", or the last sound one, {sound}" if sound else ""
-        raise UserError(
-            f"{checkpoint.path} was saved after a gradient that was not finite, so its weights may have diverged; "
-            f"name that checkpoint to use it anyway{instead}"
-        )
+    require_sound(checkpoint)
     return checkpoint
 
 

@@ -18,6 +18,7 @@ from longcarry.launch.trainer.checkpoint_format import (
     verify,
 )
 from longcarry.launch.trainer.files import replace_durably
+from longcarry.launch.trainer.trouble import require_sound
 
 T = TypeVar("T")
 
@@ -77,6 +78,8 @@ def find_checkpoint(config: Config, team: Team) -> Checkpoint | None:
             fault = str(error)
         faults = set(filter(None, team.gather(fault)))
         if not faults:
+            if origin not in (config.run_folder, path):
+                require_sound(checkpoint)
             return checkpoint
         team.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
         passed_over.append(path)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.launch.trainer.checkpoint_format import by_step
+from longcarry.launch.trainer.checkpoint_format import Checkpoint, by_step
 
 
 @dataclass
@@ -28,6 +28,17 @@ def last_sound_checkpoint(folder: Path, step: int, skipped: int) -> Path | None:
     """The newest whose weights went on to take a good step. The last good step may be the one that ruined them."""
     last_good_step = step - skipped
     return next((path for saved, path in reversed(by_step(folder).items()) if saved < last_good_step), None)
+
+
+def require_sound(checkpoint: Checkpoint) -> None:
+    """For a checkpoint that the user did not name, and that stands for its run."""
+    if skipped := checkpoint.record.non_finite_steps:
+        sound = last_sound_checkpoint(checkpoint.path.parent, checkpoint.record.step, skipped)
+        instead = f", or the last sound one, {sound}" if sound else ""
+        raise UserError(
+            f"{checkpoint.path} was saved after a gradient that was not finite, so its weights may have diverged; "
+            f"name that checkpoint to use it anyway{instead}"
+        )
 
 
 def diverged(folder: Path, step: int, skipped: int) -> UserError:

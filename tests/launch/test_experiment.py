@@ -225,6 +225,7 @@ def test_a_streak_of_skipped_steps_fails_and_leaves_the_way_back(config_file, ru
     assert "before a streak" in (sound / "KEEP").read_text()
     if steps == 14:
         assert "may have diverged" in verdict(run, *keys)
+        assert f"the last sound one, {sound}" in verdict(tmp_path / "other", f"checkpoint.branch_from={run}")
         with pytest.raises(UserError, match=f"the last sound one, {sound}"):
             find_model(str(run))
         assert find_model(str(run / "checkpoints/step-00000014")).checkpoint.record.step == 14
