@@ -1,14 +1,17 @@
-"""A group's passes as one CUDA graph. Launching their thousands of kernels takes the host as long as they run."""
+"""A group's passes as one CUDA graph. Launching their thousands of kernels can take the host as long as they run."""
 
 import torch
 from torch import Tensor
 
+from longcarry.configs.errors import UserError
 from longcarry.data.batches import MicroBatch
 from longcarry.kernels.backends import PORTABLE
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.fitting import USABLE, memory_limit
 from longcarry.launch.trainer.passes import GroupPasses, Outcome, take_passes
 from longcarry.model.state import State
+
+TOLERANCE = 2e-2  # the same kernels run, but with sinks a GPU sums one gradient in no fixed order
 
 
 def fastest_passes(engine: Engine) -> GroupPasses:
@@ -33,24 +36,44 @@ def _can_replay(engine: Engine) -> bool:
 
 
 class Replay:
-    """In place of `take_passes`. The graph reads and writes fixed tensors, so inputs and outputs are copied."""
+    """In place of `take_passes`. All groups of a step have as many chunks, so only a step's first one is recorded."""
 
     def __init__(self) -> None:
-        self._recording: _Recording | None = None
+        self._recording: Recording | None = None
 
     def __call__(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
-        if self._recording is None or len(self._recording.chunks) != len(chunks):
-            self._recording = None  # frees its memory for the next
-            self._recording = _Recording(engine, chunks, state, targets)
-        return self._recording.replay(engine, chunks, state, targets)
+        if self._recording is not None and len(self._recording.chunks) == len(chunks):
+            return self._recording.replay(engine, chunks, state, targets)
+
+        self._recording = None  # frees its memory for the next
+        expected = _fingerprint(engine, take_passes(engine, chunks, state, targets))
+        for total in engine.local_gradients():
+            total.zero_()
+        self._recording = Recording(engine, len(chunks))
+        outcome = self._recording.replay(engine, chunks, state, targets)
+        noise = 1e-3 * expected.nanmedian().item()  # what rounding may leave of a gradient that should be 0
+        if not torch.allclose(_fingerprint(engine, outcome), expected, rtol=TOLERANCE, atol=noise, equal_nan=True):
+            raise UserError(
+                f"on rank {engine.ranks.rank}, a CUDA graph gives other results than the passes that it was recorded "
+                "from, so the run would learn from wrong gradients. Run it with train.cuda_graph=false"
+            )
+        return outcome
 
 
-class _Recording:
-    def __init__(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> None:
-        """Recording runs no kernel, so it adds nothing to the gradient."""
-        self.chunks = [MicroBatch._make(map(engine.ranks.upload, micro)) for micro in chunks]
-        self.state = state.map(Tensor.clone)
-        self.targets = targets.clone()
+def _fingerprint(engine: Engine, outcome: Outcome) -> Tensor:
+    """The norm of the losses, of each part of the state, and of each weight's gradient."""
+    tensors = [outcome.losses, *outcome.state.tensors().values(), *engine.local_gradients()]
+    return torch.stack([tensor.float().norm() for tensor in tensors]).cpu()
+
+
+class Recording:
+    """A graph reads and writes fixed tensors, so its inputs and outputs are copied."""
+
+    def __init__(self, engine: Engine, count: int) -> None:
+        """On filler, so that the first replay shows any input that it ignores. Recording runs no kernel."""
+        self.chunks = [MicroBatch._make(map(engine.ranks.upload, engine.filler())) for _ in range(count)]
+        self.state = engine.zero_state()
+        self.targets = torch.ones((), device=engine.ranks.device)
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # NCCL's watchdog goes on beside it
             self.outcome = take_passes(engine, self.chunks, self.state, self.targets)

@@ -129,6 +129,10 @@ class Engine:
         assert leaf.grad is not None
         return leaf.grad / self.ranks.size
 
+    def local_gradients(self) -> list[Tensor]:
+        """Each weight's sum so far in this step, on this rank. Only where the engine `sums_locally`."""
+        return [total for group in self._deepspeed.optimizer.fp32_groups_gradients for total in group]
+
     def step(self, rates: Mapping[str, float]) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
         for group in self._optimizer.param_groups:
@@ -163,12 +167,12 @@ class Engine:
         self.rehearse()
         if self.config.evaluates:
             with torch.no_grad():
-                self.forward(self._filler(), self.zero_state(), by_token=True)
+                self.forward(self.filler(), self.zero_state(), by_token=True)
         self.updates = {group: updates[group] if updates and count else 0 for group, count in self.updates.items()}
 
     def rehearse(self) -> None:
         """A step on filler at a rate of 0, with each kind of pass that the run's steps have. It changes no weight."""
-        chunks = [self._filler() for _ in range(min(2, self.config.data.chunks_per_step))]
+        chunks = [self.filler() for _ in range(min(2, self.config.data.chunks_per_step))]
         carry.PROCEDURES[self.config.train.carry](self, chunks, self.zero_state(), carry.summed_loss)
         if self.step(dict.fromkeys(GROUPS, 0.0)) != 0:
             raise RuntimeError("a batch with no targets gave a gradient")
@@ -186,9 +190,9 @@ class Engine:
         self.backward(self.filler_loss() * math.nan)
 
     def filler_loss(self) -> Tensor:
-        return carry.summed_loss(self.forward(self._filler(), self.zero_state()))
+        return carry.summed_loss(self.forward(self.filler(), self.zero_state()))
 
-    def _filler(self) -> MicroBatch:
+    def filler(self) -> MicroBatch:
         return pack([], self.rows, self.config.data.chunk)
 
     def moments_of(self, name: str) -> tuple[str, ...]:
