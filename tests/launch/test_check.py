@@ -17,7 +17,7 @@ from tests.launch.test_engine import random_rows, started
 def bytes_in_tensors():
     gc.collect()
     tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor)]
-    tensors += [x.grad for x in tensors if x.is_leaf and x.grad is not None]
+    tensors += [x.grad for x in tensors if x._base is None and x.is_leaf and x.grad is not None]
     return sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
 
 

@@ -208,10 +208,10 @@ def _train_until_rank_1(what, arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import loop
 
-    def the_place_of_the_fault(*given, itself=loop.take_step):
-        if os.environ["RANK"] == "1" and given[-1].step == 4:
+    def the_place_of_the_fault(engine, layout, batch, schedules, progress, passes, itself=loop.take_step):
+        if os.environ["RANK"] == "1" and progress.step == 4:
             time.sleep(1000) if what == "hangs" else 1 / 0
-        return itself(*given)
+        return itself(engine, layout, batch, schedules, progress, passes)
 
     with mock.patch.object(loop, "take_step", the_place_of_the_fault):
         main(["train", *map(str, arguments)])
