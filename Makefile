@@ -1,8 +1,10 @@
 PYTHON ?= python3
-# Installed first, so that a site can choose its build: make setup TORCH="torch==2.13.0"
+# Installed first, so that a site can choose its build: make setup TORCH="torch==2.15.0"
 TORCH ?= torch
-# The oldest release that longcarry supports. For the newest: make cuda-check CUDA_TORCH=torch
+# The oldest releases that longcarry supports. For the newest: make cuda-check CUDA_TORCH=torch CUDA_PYTHON=python3
 CUDA_TORCH ?= torch==2.11.0
+# pyenv would otherwise offer only the release in .python-version.
+CUDA_PYTHON ?= PYENV_VERSION=3.12 python3.12
 CUDA_ENV := .venv/cuda-$(subst ==,-,$(CUDA_TORCH))
 BIN := $(CURDIR)/.venv/bin
 PACKAGES := configs data kernels launch model
@@ -14,19 +16,19 @@ export PATH := $(BIN):$(PATH)
 
 setup: .venv/installed
 
-# $(call install,FOLDER,TORCH)
+# $(call install,FOLDER,TORCH,PYTHON)
 define install
-test -x "$(1)/bin/pip" || $(PYTHON) -m venv "$(1)"
+test -x "$(1)/bin/pip" || $(3) -m venv "$(1)"
 "$(1)/bin/pip" install --quiet "$(2)" "$$(grep '^torch[<>=]' requirements.txt)"
 DS_BUILD_OPS=0 "$(1)/bin/pip" install --quiet --editable '.[dev]'
 touch "$(1)/installed"
 endef
 
 .venv/installed: requirements.txt pyproject.toml
-	$(call install,.venv,$(TORCH))
+	$(call install,.venv,$(TORCH),$(PYTHON))
 
 $(CUDA_ENV)/installed: requirements.txt pyproject.toml | setup
-	$(call install,$(CUDA_ENV),$(CUDA_TORCH))
+	$(call install,$(CUDA_ENV),$(CUDA_TORCH),$(CUDA_PYTHON))
 
 # Off the path: transformers would import it, with its warnings, for every command.
 .venv/fp8: | setup

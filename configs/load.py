@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -37,7 +37,6 @@ class Conversion(Section):
 
 
 Tree = dict[str, Any]
-Resolved = TypeVar("Resolved", Config, Conversion)
 
 
 def recipe_names() -> list[str]:
@@ -85,7 +84,7 @@ def _overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
     return tree
 
 
-def _resolve(schema: type[Resolved], tree: Tree, window: int) -> Resolved:
+def _resolve[Resolved: (Config, Conversion)](schema: type[Resolved], tree: Tree, window: int) -> Resolved:
     model, source = tree.get("model"), None
     # A run's own config.yaml has every key, and so needs no source to resume.
     if isinstance(model, dict) and model.get("init_from") and ModelConfig.model_fields.keys() - model.keys():

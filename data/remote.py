@@ -6,11 +6,9 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from longcarry.configs.errors import UserError
-
-T = TypeVar("T")
 
 PROTOCOLS = ("http", "https", "s3", "hf")
 RETRY_SECONDS = 600  # well inside train.hang_minutes
@@ -56,7 +54,7 @@ async def _first_byte(system: Any, url: str) -> dict[str, Any]:
         return {"size": int(size), "ETag": answer.headers.get("ETag") or answer.headers.get("Last-Modified")}
 
 
-def ask(url: str, request: Callable[[Any], T]) -> T:
+def ask[T](url: str, request: Callable[[Any], T]) -> T:
     """`request` gets the URL's file system, and is repeated through an outage."""
     system, wait = _file_system(url.partition("://")[0]), FIRST_WAIT
     try:

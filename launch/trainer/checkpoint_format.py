@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -20,8 +20,6 @@ from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.trainer.files import lock
 from longcarry.launch.trainer.schedule import Schedules
 from longcarry.launch.trainer.stream import Stream
-
-T = TypeVar("T")
 
 RECORD = "checkpoint.json"
 KEEP = "KEEP"  # a checkpoint with this file in it is never deleted
@@ -94,7 +92,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def despite_pruning(choose_and_read: Callable[[], T]) -> T:
+def despite_pruning[T](choose_and_read: Callable[[], T]) -> T:
     """Call it again if a live run has deleted a checkpoint between its listing and its reading."""
     while True:
         try:

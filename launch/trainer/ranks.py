@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import deepspeed
 import numpy as np
@@ -20,8 +20,6 @@ from longcarry.launch.environment import node_name
 from longcarry.launch.gpus import cuda_fault
 from longcarry.launch.trainer.hardware import keep_freed_memory
 from longcarry.launch.watch import Watch
-
-T = TypeVar("T")
 
 
 class Ranks(NamedTuple):
@@ -74,11 +72,11 @@ class Ranks(NamedTuple):
         dist.all_gather_object(values, value)
         return values
 
-    def by_place(self, value: T) -> dict[str, T]:
+    def by_place[T](self, value: T) -> dict[str, T]:
         """As `gather`, under names that tell a user where each rank runs."""
         return dict(self.gather((f"rank {self.rank} ({node_name()})", value)))
 
-    def first_says(self, function: Callable[[], T]) -> T:
+    def first_says[T](self, function: Callable[[], T]) -> T:
         """Only the first rank calls `function`. Every rank gets its result, or its `UserError`."""
         outcome: list[Any] = [None]
         try:

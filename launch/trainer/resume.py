@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
@@ -19,8 +19,6 @@ from longcarry.launch.trainer.checkpoint_format import (
 )
 from longcarry.launch.trainer.files import replace_durably
 from longcarry.launch.trainer.trouble import require_sound
-
-T = TypeVar("T")
 
 
 class Team(Protocol):
@@ -38,7 +36,7 @@ class Team(Protocol):
 
     def gather(self, value: Any) -> list[Any]: ...
 
-    def first_says(self, function: Callable[[], T]) -> T: ...
+    def first_says[T](self, function: Callable[[], T]) -> T: ...
 
 
 class Alone:
@@ -54,7 +52,7 @@ class Alone:
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
-    def first_says(self, function: Callable[[], T]) -> T:
+    def first_says[T](self, function: Callable[[], T]) -> T:
         return function()
 
 
