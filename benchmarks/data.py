@@ -20,17 +20,17 @@ from pathlib import Path
 import numpy as np
 
 from longcarry.configs.data import DataConfig, Source
-from longcarry.data.batches import batches
-from longcarry.data.corpus import Corpus
-from longcarry.data.documents import read_documents
-from longcarry.data.lanes import Cursor, Place
-from longcarry.data.layout import deal
-from longcarry.data.listing import find_files
-from longcarry.data.manifest import Manifest
-from longcarry.data.mixture import Mixture
-from longcarry.data.sources import open_source
+from longcarry.data.files.listing import find_files
+from longcarry.data.loader.batches import batches
+from longcarry.data.loader.lanes import Cursor, Place
+from longcarry.data.loader.layout import deal
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.prepare.documents import read_documents
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.manifest import Manifest
+from longcarry.data.shards.sources import open_source
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES, SPEC, load_tokenizer
-from longcarry.data.writer import write_shards
 
 LONGCARRY = Path(sys.executable).with_name("longcarry")
 DATA = DataConfig(train="-", lanes=8, chunk=8192)

@@ -18,7 +18,7 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.data import medians, peak_mib, seconds, write_texts
-from longcarry.data.compression import zstd
+from longcarry.data.files.compression import zstd
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.cli import main as longcarry
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.runs import longcarry, train
 from longcarry.configs.load import load_config
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from longcarry.model.state import State
 
 DISTANCES = (64, 92, 128, 160, 192, 256, 512)

@@ -22,7 +22,7 @@ def read_config(source: str, overrides: Sequence[str]) -> Config:
     """As `load_config`, with the vocabulary's size from the shards where the config gives none."""
 
     def vocab_size_of(data: DataConfig) -> int:
-        from longcarry.launch.trainer.corpora import vocab_size_for  # slow to import, and seldom needed
+        from longcarry.launch.corpora import vocab_size_for  # slow to import, and seldom needed
 
         return vocab_size_for(data)
 

@@ -15,7 +15,7 @@ from longcarry.data.tokenizer import (
     read_files,
     record_beside,
 )
-from longcarry.launch.trainer.checkpoint_format import Checkpoint
+from longcarry.launch.checkpoint.format import Checkpoint
 
 
 def tokenizer_of(source: str, eos_id: int | None = None) -> TokenizerRecord | None:

@@ -8,12 +8,12 @@ from longcarry.configs.data import Source
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import place_of
 from longcarry.configs.schema import Config, ModelConfig
-from longcarry.data.corpus import Corpus
-from longcarry.data.foreign import ForeignCorpus
-from longcarry.data.recall import Recall
+from longcarry.data.prepare.recall import Recall
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.foreign import ForeignCorpus
 from longcarry.data.tokenizer import SPEC, NoSuchToken, TokenizerRecord, load_like, load_tokenizer
+from longcarry.launch.checkpoint.format import Checkpoint, Damaged, by_step, read_checkpoint
 from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
-from longcarry.launch.trainer.checkpoint_format import Checkpoint, Damaged, by_step, read_checkpoint
 
 
 def check_stated_tokenizer(source: Source, corpus: Corpus) -> None:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
-from longcarry.data.layout import Layout, deal
-from longcarry.data.mixture import Mixture
-from longcarry.data.repeats import repeats, tokens_by_lane
+from longcarry.data.loader.layout import Layout, deal
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.loader.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
 from longcarry.launch.trainer.optimizer import takes_muon
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config, sums_locally

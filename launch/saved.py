@@ -15,9 +15,8 @@ from longcarry.configs.schema import ModelConfig
 from longcarry.data.tokenizer import Tokenizer, TokenizerRecord
 from longcarry.data.tokenizer.exported import exported_settings, exported_spec
 from longcarry.data.tokenizer.spec import CHAT_TEMPLATE, SPEC
-from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
-from longcarry.launch.pairing import check_source_tokenizer
-from longcarry.launch.trainer.checkpoint_format import (
+from longcarry.launch.checkpoint.divergence import require_sound
+from longcarry.launch.checkpoint.format import (
     Checkpoint,
     is_checkpoint,
     newest_checkpoint,
@@ -25,7 +24,8 @@ from longcarry.launch.trainer.checkpoint_format import (
     verify,
     weight_file,
 )
-from longcarry.launch.trainer.trouble import require_sound
+from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
+from longcarry.launch.pairing import check_source_tokenizer
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.hub.vocabulary import Vocabulary

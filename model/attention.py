@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels
-from longcarry.kernels.select import zero_where
-from longcarry.kernels.softcap import cap
+from longcarry.kernels.common.select import zero_where
+from longcarry.kernels.common.softcap import cap
 from longcarry.model.block import Statistics
 from longcarry.model.moda import MoDA
 from longcarry.model.one_query import one_query

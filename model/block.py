@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longcarry.kernels.backends import PORTABLE, Kernels
-from longcarry.kernels.compiling import compiled
+from longcarry.kernels.common.compiling import compiled
 
 Statistics = dict[str, Tensor]  # for monitoring: one detached fp32 value a row
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longcarry.kernels.select import zero_where
+from longcarry.kernels.common.select import zero_where
 from longcarry.model.block import Block, Execution, Statistics, parameter, sample
 from longcarry.model.projection import project
 

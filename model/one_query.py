@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from longcarry.kernels.softcap import cap
+from longcarry.kernels.common.softcap import cap
 
 
 def one_query(parts: list[tuple[Tensor, Tensor, Tensor]], hidden: Tensor | None, softcap: float | None) -> Tensor:

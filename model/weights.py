@@ -13,7 +13,7 @@ from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import DSRNConfig, ModelConfig
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
-from longcarry.model.hub.stored import StoredWeights
+from longcarry.model.stored import StoredWeights
 
 CONSTANTS = {"bias": 0.0, "b_alpha": 0.0, "b_gamma": -2.0, "s_lin": 1.0, "s_depth": 1.0, "norm": 1.0, "W_read": 0.0}
 

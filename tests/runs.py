@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 
 MODEL = {
     "vocab_size": 257,

@@ -14,7 +14,7 @@ from benchmarks.speed.table import Row
 from benchmarks.speed.workload import ANY_DATA, toy_model
 from longcarry.configs.load import load_config
 from longcarry.configs.schema import ModelConfig
-from longcarry.data.batches import MicroBatch
+from longcarry.data.loader.batches import MicroBatch
 from longcarry.kernels.checks import TOLERANCE, relative_error
 from longcarry.model.state import State
 from longcarry.model.weights import assemble, initial_weight

@@ -17,7 +17,7 @@ from benchmarks.rival.packing import Packing, upload
 from benchmarks.rival.qwen2 import qwen2_config
 from benchmarks.rival.softmax import Attention
 from longcarry.configs.schema import ModelConfig
-from longcarry.data.batches import MicroBatch
+from longcarry.data.loader.batches import MicroBatch
 from longcarry.model.dsrn import MAX_SQUARED_ERROR
 from longcarry.model.weights import WeightOf, shapes_of
 

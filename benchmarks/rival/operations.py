@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.rival.packing import Packing
+from longcarry.kernels.common.softcap import cap
 from longcarry.kernels.linear_attention import EPS
-from longcarry.kernels.softcap import cap
 
 FORGET = -1e4  # as the logarithm of a gate; chunk_hgrn takes no starts
 LOSS_TILE = 4096  # tokens; left to itself, Liger takes 128 of 16,384 at Qwen2's vocabulary

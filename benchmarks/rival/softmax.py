@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, crea
 from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks.rival.packing import Packing
-from longcarry.kernels.softcap import cap
+from longcarry.kernels.common.softcap import cap
 
 GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}  # after torch 2.11
 

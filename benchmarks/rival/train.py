@@ -18,12 +18,12 @@ from benchmarks.speed.job import Job, explain
 from benchmarks.speed.measure import wall_seconds
 from benchmarks.speed.table import Row
 from benchmarks.speed.workload import Workload
-from longcarry.data.batches import MicroBatch
-from longcarry.launch.trainer.hardware import peak_memory
-from longcarry.launch.trainer.ranks import join
+from longcarry.data.loader.batches import MicroBatch
+from longcarry.launch.monitoring.throughput import peak_memory
+from longcarry.launch.runtime.ranks import join
+from longcarry.launch.runtime.watchdog import Watch
 from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.launch.trainer.settings import deepspeed_config
-from longcarry.launch.watch import Watch
 from longcarry.model.weights import first_weights
 
 

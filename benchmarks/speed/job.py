@@ -32,7 +32,7 @@ def explain(error: Exception) -> str:
 
 
 def main(settings: str, function: str, *arguments: str) -> None:
-    from longcarry.launch.environment import prepare_environment, quieten_deepspeed
+    from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
 
     prepare_environment()
     quieten_deepspeed()

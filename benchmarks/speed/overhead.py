@@ -13,7 +13,7 @@ from deepspeed import DeepSpeedEngine
 from benchmarks.speed import steps
 from benchmarks.speed.job import Job
 from benchmarks.speed.table import Row
-from longcarry.data import batches
+from longcarry.data.loader import batches
 from longcarry.launch.trainer import loop
 from longcarry.launch.trainer.optimizer import Optimizer
 from longcarry.model.decoder import Decoder

@@ -13,12 +13,12 @@ from benchmarks.speed.table import Row
 from longcarry.configs.data import BUILT_IN_CORPUS
 from longcarry.configs.load import load_config
 from longcarry.configs.schema import Config
-from longcarry.data.batches import MicroBatch, batches
-from longcarry.data.layout import deal
+from longcarry.data.loader.batches import MicroBatch, batches
+from longcarry.data.loader.layout import deal
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
-from longcarry.launch.trainer.corpora import open_corpora
-from longcarry.launch.trainer.hardware import flops_per_token
+from longcarry.launch.corpora import open_corpora
+from longcarry.launch.monitoring.throughput import flops_per_token
 from longcarry.model.weights import shapes_of
 
 MEAN_LENGTH = 665  # of documents of mixed lengths

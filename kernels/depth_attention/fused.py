@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longcarry.kernels.triton_math import dot, dot_block, exp, launch, tanh
+from longcarry.kernels.common.triton_math import dot, dot_block, exp, launch, tanh
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from longcarry.kernels.softcap import cap
+from longcarry.kernels.common.softcap import cap
 
 
 def depth_attention(q: Tensor, kv: Tensor, softcap: float | None) -> Tensor:

@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from longcarry.kernels.common.recurrence import recurrence
+from longcarry.kernels.common.select import zero_where
 from longcarry.kernels.linear_attention import EPS
-from longcarry.kernels.recurrence import recurrence
-from longcarry.kernels.select import zero_where
 
 
 def _phi(x: Tensor) -> Tensor:

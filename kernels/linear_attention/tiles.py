@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from longcarry.kernels import linear_attention
-from longcarry.kernels.triton_math import dot, exp
+from longcarry.kernels.common.triton_math import dot, exp
 
 EPS = tl.constexpr(linear_attention.EPS)
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longcarry.kernels.common.triton_math import exp, launch
 from longcarry.kernels.loss.tiled import over_tiles
-from longcarry.kernels.triton_math import exp, launch
 
 LOGITS_AT_ONCE = 16384
 WARPS = 32  # so that few tokens are under way at once, and their second reading comes from the cache

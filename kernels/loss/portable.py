@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from longcarry.kernels import compiling
+from longcarry.kernels.common import compiling
 from longcarry.kernels.loss.tiled import over_tiles
 
 SCORES_TILE = 1024  # tokens; their softmax is uncompiled, and takes six bytes a logit

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from longcarry.kernels.common.select import zero_where
 from longcarry.kernels.loss import TILE
-from longcarry.kernels.select import zero_where
 
 # Takes logits [N, V], which it may overwrite, targets [N, 1], and whether a gradient is wanted.
 # Returns each token's loss [N, 1], and its gradient by the logits.

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longcarry.kernels.carry import carry
-from longcarry.kernels.triton_math import exp, launch, reciprocal, tanh
+from longcarry.kernels.common.carry import carry
+from longcarry.kernels.common.triton_math import exp, launch, reciprocal, tanh
 
 TILE = 32
 CHANNELS = 256

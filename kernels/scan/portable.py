@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from longcarry.kernels.recurrence import recurrence
-from longcarry.kernels.select import zero_where
+from longcarry.kernels.common.recurrence import recurrence
+from longcarry.kernels.common.select import zero_where
 
 
 def gated_scan(

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from longcarry.kernels.compiling import compiled
-from longcarry.kernels.softcap import cap
+from longcarry.kernels.common.compiling import compiled
+from longcarry.kernels.common.softcap import cap
 from longcarry.kernels.window_attention import WindowAttention
 
 BLOCK = 128

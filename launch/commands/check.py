@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.data.layout import deal
+from longcarry.data.loader.layout import deal
 from longcarry.launch.arguments import add_amend, add_config, positive, read_config
 
 
@@ -24,11 +24,11 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from longcarry.launch import plan
-    from longcarry.launch.trainer.corpora import open_corpora
-    from longcarry.launch.trainer.resume import Alone, find_checkpoint
-    from longcarry.launch.trainer.run_folder import require_usable
+    from longcarry.launch.corpora import open_corpora
+    from longcarry.launch.run.resume import Alone, find_checkpoint
+    from longcarry.launch.run.run_folder import require_usable
+    from longcarry.launch.run.verdict import judge
     from longcarry.launch.trainer.settings import deepspeed_config
-    from longcarry.launch.trainer.verdict import judge
     from longcarry.model.audit import TOLERANCE, audit
     from longcarry.model.weights import shapes_of
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from longcarry.configs.data import BUILT_IN_CORPUS
 from longcarry.launch.arguments import add_config, add_local_rank, read_config
-from longcarry.launch.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.watch import Watch
+from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
+from longcarry.launch.runtime.watchdog import Watch
 
 RECIPE = "qwen2-0.5b-dsrn-moda"
 
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
 
     from longcarry.launch.diagnosis.examine import examine
     from longcarry.launch.diagnosis.table import rows_of, show
-    from longcarry.launch.trainer.ranks import join
+    from longcarry.launch.runtime.ranks import join
 
     with join(watch) as ranks:
         rows = rows_of(ranks.gather(examine(config, ranks)))

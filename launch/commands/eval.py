@@ -2,10 +2,10 @@
 
 import argparse
 
-from longcarry.data.layout import deal
+from longcarry.data.loader.layout import deal
 from longcarry.launch.arguments import local_path, positive
-from longcarry.launch.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.watch import Watch
+from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
+from longcarry.launch.runtime.watchdog import Watch
 
 HANG_MINUTES = 30
 
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     quieten_deepspeed()
 
     from longcarry.launch.evaluation.standalone import evaluate_saved
-    from longcarry.launch.trainer.ranks import join
+    from longcarry.launch.runtime.ranks import join
 
     with join(watch) as joined:
         evaluate_saved(options, layout, joined)

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 
 from longcarry.configs.errors import UserError
 from longcarry.launch.arguments import positive
-from longcarry.launch.environment import prepare_compilers
+from longcarry.launch.runtime.environment import prepare_compilers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from longcarry.data.tokenizer.exported import stop_ids
-    from longcarry.launch.gpus import cuda_fault
     from longcarry.launch.model_tokenizer import load_recorded
+    from longcarry.launch.runtime.gpus import cuda_fault
     from longcarry.launch.saved import find_model
     from longcarry.launch.trainer.settings import DTYPES
     from longcarry.model.generation import Sampling, lay_out_for_decoding, stream

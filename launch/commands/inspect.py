@@ -12,8 +12,8 @@ from longcarry.configs.schema import Config
 from longcarry.launch.arguments import positive, read_config
 
 if TYPE_CHECKING:
-    from longcarry.data.corpus import Corpus
-    from longcarry.data.mixture import Mixture
+    from longcarry.data.loader.mixture import Mixture
+    from longcarry.data.shards.corpus import Corpus
 
 SOURCE_OPTIONS = ("tokenizer", "eos", "field", "member", "windows", "ids")
 
@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from longcarry.data.sources import open_source
-    from longcarry.launch.trainer.corpora import open_corpora
+    from longcarry.data.shards.sources import open_source
+    from longcarry.launch.corpora import open_corpora
 
     keys = {key: value for key in SOURCE_OPTIONS if (value := getattr(options, key)) is not None}
     if options.lane and not options.step:
@@ -65,7 +65,7 @@ def _config(given: str, overrides: list[str]) -> Config | None:
 
 
 def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
-    from longcarry.data.survey import counts, damage, describe
+    from longcarry.data.shards.survey import counts, damage, describe
 
     faults = []
     for name, corpus in corpora.items():
@@ -84,9 +84,9 @@ def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
 
 
 def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> None:
-    from longcarry.data.replay import transcript
-    from longcarry.launch.trainer.checkpoint_format import despite_pruning
-    from longcarry.launch.trainer.retrace import Retraced
+    from longcarry.data.loader.replay import transcript
+    from longcarry.launch.checkpoint.format import despite_pruning
+    from longcarry.launch.run.retrace import Retraced
 
     if not all(0 <= lane < config.data.lanes for lane in lanes):
         raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")

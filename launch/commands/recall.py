@@ -25,9 +25,9 @@ def run(options: argparse.Namespace) -> None:
     if options.furthest > FURTHEST:
         raise UserError(f"--furthest may be at most {FURTHEST:,}")
 
-    from longcarry.data.recall import Recall
+    from longcarry.data.prepare.recall import Recall
+    from longcarry.data.shards.writer import write_shards
     from longcarry.data.tokenizer import load_tokenizer
-    from longcarry.data.writer import write_shards
 
     tokenizer = load_tokenizer(options.tokenizer)
     documents = Recall(tokenizer).documents(options.documents, options.nearest, options.furthest, options.seed)

@@ -4,7 +4,7 @@ import argparse
 import re
 
 from longcarry.configs.errors import UserError
-from longcarry.data.formats import SUFFIXES
+from longcarry.data.formats.names import SUFFIXES
 from longcarry.launch.arguments import local_path, positive
 
 
@@ -41,13 +41,13 @@ def task(text: str) -> tuple[int, int]:
 
 
 def run(options: argparse.Namespace) -> None:
-    from longcarry.data.inputs import input_files, require_options_used
-    from longcarry.data.manifest import Manifest
-    from longcarry.data.piles import Settings
-    from longcarry.data.sharding import VALIDATION, Job, claim, trained_tokenizer
-    from longcarry.data.survey import counts
+    from longcarry.data.prepare.inputs import input_files, require_options_used
+    from longcarry.data.prepare.shard_groups import Settings
+    from longcarry.data.prepare.sharding import VALIDATION, Job, claim, trained_tokenizer
+    from longcarry.data.shards.manifest import Manifest
+    from longcarry.data.shards.survey import counts
+    from longcarry.data.shards.writer import require_empty
     from longcarry.data.tokenizer import load_tokenizer
-    from longcarry.data.writer import require_empty
 
     if options.eos and options.train_tokenizer:
         raise UserError("a trained tokenizer's EOS is <|endoftext|>; leave out --eos")

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from longcarry.data.layout import deal
+from longcarry.data.loader.layout import deal
 from longcarry.launch.arguments import add_amend, add_config, add_local_rank, read_config
-from longcarry.launch.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.watch import Watch
+from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
+from longcarry.launch.runtime.watchdog import Watch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def run(options: argparse.Namespace) -> None:
     if not config.log.deepspeed:
         quieten_deepspeed()
 
+    from longcarry.launch.runtime.ranks import join
     from longcarry.launch.trainer.job import train
-    from longcarry.launch.trainer.ranks import join
 
     with join(watch, config.log.deepspeed) as joined:
         status = train(config, joined, options.amend)

@@ -7,8 +7,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from longcarry.launch.trainer.files import write_durably
-from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.runtime.files import write_durably
+from longcarry.launch.runtime.ranks import Ranks
 
 BYTES_A_RANK = 2**26
 

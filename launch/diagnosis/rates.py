@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from longcarry.launch.trainer.ranks import Ranks
+from longcarry.launch.runtime.ranks import Ranks
 
 Nodes = list[list[int]]  # the ranks of each
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from longcarry.data.batches import MicroBatch, pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import Lane
-from longcarry.data.mixture import Mixture
-from longcarry.launch.evaluation.reader import Reader
+from longcarry.data.loader.batches import MicroBatch, pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.shards.corpus import Corpus
+from longcarry.launch.evaluation.scorer import Reader
 
 BUCKETS = 64
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from longcarry.data.corpus import Corpus
-from longcarry.data.recall import KEYS, Recall
+from longcarry.data.prepare.recall import KEYS, Recall
+from longcarry.data.shards.corpus import Corpus
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.tokenizer.sizes import token_bytes
 from longcarry.launch.evaluation.held_out import Sums, measure
-from longcarry.launch.evaluation.probe import probe
-from longcarry.launch.evaluation.reader import Reader
+from longcarry.launch.evaluation.recall import probe
+from longcarry.launch.evaluation.scorer import Reader
 
 HEADLINE = """{tokens:,} tokens: loss {loss:.4f}, perplexity {perplexity:.2f}, {bits_per_byte:.4f} bits a byte
 memory gain: {memory_gain:+.4f} nats a token, lost if the recurrent states are cleared once a window

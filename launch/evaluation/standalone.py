@@ -9,20 +9,20 @@ from pathlib import Path
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
-from longcarry.data.batches import MicroBatch
-from longcarry.data.corpus import Corpus
-from longcarry.data.layout import Layout
-from longcarry.data.recall import Recall
-from longcarry.data.sources import open_source
-from longcarry.data.storage import write_whole
+from longcarry.data.files.storage import write_whole
+from longcarry.data.loader.batches import MicroBatch
+from longcarry.data.loader.layout import Layout
+from longcarry.data.prepare.recall import Recall
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.sources import open_source
 from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
-from longcarry.launch.evaluation.probe import TRIALS
-from longcarry.launch.evaluation.reader import Reader
+from longcarry.launch.evaluation.recall import TRIALS
 from longcarry.launch.evaluation.report import Report, evaluate
+from longcarry.launch.evaluation.scorer import Reader
 from longcarry.launch.pairing import check_model_reads, check_spelling, check_stated_tokenizer, follow_model
+from longcarry.launch.runtime.kernel_choice import checked_kernels, fastest
+from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.saved import Saved, find_model
-from longcarry.launch.trainer.kernel_choice import checked_kernels, fastest
-from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Output

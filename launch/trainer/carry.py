@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from longcarry.data.batches import MicroBatch
+from longcarry.data.loader.batches import MicroBatch
 from longcarry.model.decoder import Output
 from longcarry.model.state import State
 

@@ -18,10 +18,11 @@ from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
-from longcarry.data.batches import MicroBatch, pack
+from longcarry.data.loader.batches import MicroBatch, pack
+from longcarry.launch.runtime.fp8 import use_fp8
+from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.accumulation import add_gradients_directly
-from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import (
     DIRECTION,
     GROUPS,
@@ -32,7 +33,6 @@ from longcarry.launch.trainer.optimizer import (
     orthogonalised,
     takes_muon,
 )
-from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES, deepspeed_config, sums_locally
 from longcarry.model.block import Block, Execution, parameter
 from longcarry.model.decoder import Decoder, Output

@@ -8,29 +8,29 @@ from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
-from longcarry.data.layout import Layout, deal
+from longcarry.data.loader.layout import Layout, deal
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.launch.checkpoint.divergence import Streak
+from longcarry.launch.checkpoint.format import folder_name
+from longcarry.launch.checkpoint.saver import Saver, keep_for_good
+from longcarry.launch.checkpoint.stream import stream_of
+from longcarry.launch.corpora import open_corpora, with_held_out
 from longcarry.launch.model_tokenizer import tokenizer_to_keep
+from longcarry.launch.monitoring.monitor import Monitor
+from longcarry.launch.monitoring.sinks import Metrics, supersede_after
 from longcarry.launch.plan import summary
-from longcarry.launch.trainer import run_folder
-from longcarry.launch.trainer.checkpoint_format import folder_name
-from longcarry.launch.trainer.corpora import open_corpora, with_held_out
+from longcarry.launch.run import run_folder
+from longcarry.launch.run.history import write_history
+from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
+from longcarry.launch.run.verdict import Verdict, judge
+from longcarry.launch.runtime.kernel_choice import choose_execution
+from longcarry.launch.runtime.ranks import Ranks
+from longcarry.launch.runtime.watchdog import PLANNED
+from longcarry.launch.trainer.auto_batch import fit
 from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.fitting import fit
-from longcarry.launch.trainer.history import write_history
-from longcarry.launch.trainer.kernel_choice import choose_execution
 from longcarry.launch.trainer.loop import Run
-from longcarry.launch.trainer.metrics import Metrics, supersede_after
-from longcarry.launch.trainer.monitor import Monitor
-from longcarry.launch.trainer.progress import restore
 from longcarry.launch.trainer.proof import prove
-from longcarry.launch.trainer.ranks import Ranks
-from longcarry.launch.trainer.resume import find_checkpoint, limit_restarts, set_aside_after
-from longcarry.launch.trainer.saver import Saver, keep_for_good
-from longcarry.launch.trainer.stream import stream_of
-from longcarry.launch.trainer.trouble import Streak
-from longcarry.launch.trainer.verdict import Verdict, judge
-from longcarry.launch.watch import PLANNED
+from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
 
 

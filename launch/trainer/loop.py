@@ -9,20 +9,20 @@ from typing import NoReturn
 from torch.profiler import profile
 
 from longcarry.configs.errors import UserError
-from longcarry.data.batches import batches
-from longcarry.data.layout import Layout
-from longcarry.data.mixture import Mixture
-from longcarry.launch.trainer.checkpoint_format import Record, folder_name
+from longcarry.data.loader.batches import batches
+from longcarry.data.loader.layout import Layout
+from longcarry.data.loader.mixture import Mixture
+from longcarry.launch.checkpoint.divergence import Streak, diverged, last_sound_checkpoint
+from longcarry.launch.checkpoint.format import Record, folder_name
+from longcarry.launch.checkpoint.saver import Saver, keep_for_good
+from longcarry.launch.checkpoint.stream import stream_of
+from longcarry.launch.monitoring.monitor import Monitor
+from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
 from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.monitor import Monitor
-from longcarry.launch.trainer.progress import Progress, snapshot
-from longcarry.launch.trainer.saver import Saver, keep_for_good
 from longcarry.launch.trainer.schedule import Schedules
+from longcarry.launch.trainer.state import Progress, snapshot
 from longcarry.launch.trainer.step import take_step
-from longcarry.launch.trainer.stream import stream_of
-from longcarry.launch.trainer.trouble import Streak, diverged, last_sound_checkpoint
-from longcarry.launch.watch import PLANNED
 
 STOP_FILE = "STOP"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longcarry.data.batches import MicroBatch
+from longcarry.data.loader.batches import MicroBatch
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import Engine
 from longcarry.model.decoder import Output

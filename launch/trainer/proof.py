@@ -16,15 +16,15 @@ from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
-from longcarry.data.batches import MicroBatch
-from longcarry.data.lanes import MASKED
+from longcarry.data.loader.batches import MicroBatch
+from longcarry.data.loader.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
+from longcarry.launch.runtime.fp8 import use_fp8
+from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
 from longcarry.launch.trainer.engine import resemble_zero_3
-from longcarry.launch.trainer.fp8 import use_fp8
 from longcarry.launch.trainer.optimizer import learns
-from longcarry.launch.trainer.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Output

@@ -5,12 +5,12 @@ from statistics import fmean, stdev
 
 import torch
 
-from longcarry.data.batches import Batch
-from longcarry.data.layout import Layout
+from longcarry.data.loader.batches import Batch
+from longcarry.data.loader.layout import Layout
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.passes import GroupPasses, take_passes
-from longcarry.launch.trainer.progress import Progress
 from longcarry.launch.trainer.schedule import Schedules, learning_rates
+from longcarry.launch.trainer.state import Progress
 
 REMEMBERED_LOSSES = 128
 LOSSES_TO_JUDGE_BY = 16

@@ -14,8 +14,8 @@ from longcarry.configs.output import filling
 from longcarry.configs.pretrained import EXPORT_VERSION, GENERATION, SIZES
 from longcarry.configs.schema import ModelConfig
 from longcarry.model.hub.card import model_card
-from longcarry.model.hub.stored import HEAD, INDEX
 from longcarry.model.hub.vocabulary import Vocabulary
+from longcarry.model.stored import HEAD, INDEX
 from longcarry.model.weights import WeightOf, shapes_of
 
 CODE = Path(__file__).with_name("modeling_longcarry.py")

@@ -8,8 +8,8 @@ import pytest
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.output import filling
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from tests.data.support import contents
 from tests.model.trained import SIZES, export
 from tests.support import lively, shape

@@ -1,7 +1,7 @@
 import pytest
 
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from tests.runs import counting_documents
 
 

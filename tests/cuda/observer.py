@@ -8,7 +8,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.runtime.jit import JITFunction
 
-from longcarry.launch.trainer import carry, loop, monitor, proof
+from longcarry.launch.monitoring import monitor
+from longcarry.launch.trainer import carry, loop, proof
 from tests.cuda.stand_ins import around
 
 ON_WAIT = ctypes.CFUNCTYPE(None)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from longcarry.launch import cli
-from longcarry.launch.environment import quieten_deepspeed
+from longcarry.launch.runtime.environment import quieten_deepspeed
 
 
 def main():

@@ -12,8 +12,9 @@ from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.zero import stage3, stage_1_and_2
 
 from longcarry.kernels import checks
-from longcarry.launch.trainer import loop, proof, saver
-from longcarry.launch.trainer.checkpoint_format import folder_name, optimizer_file, weight_file
+from longcarry.launch.checkpoint import saver
+from longcarry.launch.checkpoint.format import folder_name, optimizer_file, weight_file
+from longcarry.launch.trainer import loop, proof
 from longcarry.model import weights
 from tests.cuda.sources import write_hollow, write_zeros
 

@@ -4,7 +4,7 @@ import json
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from longcarry.data.recall import FILLER, KEYS, QUESTION
+from longcarry.data.prepare.recall import FILLER, KEYS, QUESTION
 from tests.data.support import numbered
 
 CORPUS = [*numbered(40), QUESTION.format(" ".join(KEYS)) + FILLER, "<s>a</s> <unk><|endoftext|> " * 20]

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import Lane
-from longcarry.data.manifest import END, Manifest, Shard
-from longcarry.data.mixture import Mixture, Part
-from longcarry.data.replay import Outline
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.mixture import Mixture, Part
+from longcarry.data.loader.replay import Outline
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.manifest import END, Manifest, Shard
 from longcarry.data.tokenizer import BYTES
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from longcarry.configs.data import DataConfig, Source
-from longcarry.data.batches import batches
-from longcarry.data.corpus import Corpus
-from longcarry.data.layout import deal
-from longcarry.data.mixture import Mixture
-from longcarry.data.sources import open_source
+from longcarry.data.loader.batches import batches
+from longcarry.data.loader.layout import deal
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.sources import open_source
 from longcarry.launch.cli import main
 
 TEXTS = ["one\ntwo", "größer 大きい 🙂", "a <|endoftext|> b", "x\u2028y" * 400]

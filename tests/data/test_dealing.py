@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
-from longcarry.data import long_documents
-from longcarry.data.batches import pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.dealing import InTurn, for_training
-from longcarry.data.foreign import ForeignCorpus
-from longcarry.data.lanes import MASKED, Lane
-from longcarry.data.layout import deal
-from longcarry.data.mixture import Mixture
-from longcarry.data.repeats import repeats
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.dealing import InTurn, for_training
+from longcarry.data.loader.lanes import MASKED, Lane
+from longcarry.data.loader.layout import deal
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.loader.repeats import repeats
+from longcarry.data.shards import long_documents
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.foreign import ForeignCorpus
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from longcarry.launch.plan import summary
 from tests.data.outlines import books, follow, mixed, outline
 from tests.data.support import flip, npy, opened, text_tar, write_tar
@@ -183,7 +183,7 @@ def test_a_damaged_index_is_named_where_a_document_is_cut(tmp_path):
 
 def test_a_long_text_is_tokenised_once_and_its_parts_meet_despite_the_estimate(tmp_path):
     text = "".join(f"{number} " for number in range(20_000))
-    with mock.patch("longcarry.data.foreign._Counter._estimate", return_value=90_001):
+    with mock.patch("longcarry.data.shards.foreign._Counter._estimate", return_value=90_001):
         corpus = opened(text_tar(tmp_path / "a.tar", [text]), lanes=4, ids=False)
     parts = []
     with mock.patch.object(ForeignCorpus, "documents", autospec=True, side_effect=ForeignCorpus.documents) as reads:

@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 from longcarry.configs.data import Source
 from longcarry.configs.errors import UserError
-from longcarry.data import foreign
-from longcarry.data.batches import pack
-from longcarry.data.lanes import MASKED, Lane
-from longcarry.data.mixture import Mixture, Part
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.lanes import MASKED, Lane
+from longcarry.data.loader.mixture import Mixture, Part
+from longcarry.data.shards import foreign
 from tests.data.support import (
     TEXTS,
     contents,

@@ -20,10 +20,10 @@ from braceexpand import braceexpand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longcarry.data import json_values
-from longcarry.data.compression import zstd
-from longcarry.data.documents import read_records
-from longcarry.data.storage import File
+from longcarry.data.files.compression import zstd
+from longcarry.data.files.storage import File
+from longcarry.data.formats import json_values
+from longcarry.data.prepare.documents import read_records
 from tests.data.support import TEXTS, contents, json_lines, refusal, shard, text_tar, texts
 
 ALL = [*TEXTS, '"Quoted", he said;\tand "again"', "NA", "007"]

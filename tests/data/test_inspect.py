@@ -11,14 +11,14 @@ import pytest
 from safetensors.numpy import save
 
 from longcarry.configs.load import load_config
-from longcarry.data.batches import batches, pack
-from longcarry.data.lanes import Lane
-from longcarry.data.layout import deal
-from longcarry.data.replay import FirstVersionLane
+from longcarry.data.loader.batches import batches, pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.layout import deal
+from longcarry.data.loader.replay import FirstVersionLane
+from longcarry.launch.checkpoint.format import RECORD, Record, folder_name, lane_file
+from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.cli import main
-from longcarry.launch.trainer.checkpoint_format import RECORD, Record, folder_name, lane_file
-from longcarry.launch.trainer.corpora import open_corpora
-from longcarry.launch.trainer.stream import stream_of
+from longcarry.launch.corpora import open_corpora
 from tests.data.support import flip, json_lines, npy, numbered, shard, text_tar, texts, write_tar
 
 

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
-from longcarry.data.batches import batches, pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import MASKED, Lane, Place
-from longcarry.data.layout import deal
-from longcarry.data.mixture import Mixture, Part
-from longcarry.data.replay import FirstVersionLane
-from longcarry.data.shuffle import permutation, shuffled
+from longcarry.data.loader.batches import batches, pack
+from longcarry.data.loader.lanes import MASKED, Lane, Place
+from longcarry.data.loader.layout import deal
+from longcarry.data.loader.mixture import Mixture, Part
+from longcarry.data.loader.replay import FirstVersionLane
+from longcarry.data.loader.shuffle import permutation, shuffled
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from tests.data.support import flip
 
 EOS = 151_643
@@ -161,8 +161,8 @@ def test_a_late_resume_reads_one_span(corpus_of):
 
 
 def test_a_long_document_stays_in_its_shard_and_is_checked_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("longcarry.data.corpus.BLOCK", 4000)
-    monkeypatch.setattr("longcarry.data.long_documents.BLOCK", 4000)
+    monkeypatch.setattr("longcarry.data.shards.corpus.BLOCK", 4000)
+    monkeypatch.setattr("longcarry.data.shards.long_documents.BLOCK", 4000)
     write_shards([document := np.arange(250_000) % 251], tmp_path, BYTES)
     mixture, stream = Mixture.of(Corpus(tmp_path, 1)), np.tile([*document, 256], 2)
     lane = Lane(mixture, 0, 1, 0)

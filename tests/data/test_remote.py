@@ -18,10 +18,10 @@ from werkzeug.wrappers import Request, Response
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
-from longcarry.data import remote
-from longcarry.data.batches import pack
-from longcarry.data.lanes import Lane
-from longcarry.data.mixture import Mixture
+from longcarry.data.files import remote
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.mixture import Mixture
 from longcarry.launch.cli import main
 from tests.data.support import contents, flip, json_lines, numbered, opened, refusal, shard, steps, text_tar, texts
 from tests.launch.ranks import wait_until
@@ -115,7 +115,7 @@ def s3(folder, loopback_only):
 @pytest.fixture(autouse=True)
 def own_readers():
     """So that no test's reading ahead takes the next one's faults."""
-    with ThreadPoolExecutor(4) as readers, mock.patch("longcarry.data.lanes._readers", readers):
+    with ThreadPoolExecutor(4) as readers, mock.patch("longcarry.data.loader.lanes._readers", readers):
         yield
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longcarry.data.batches import pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import Lane
-from longcarry.data.repeats import repeats, tokens_by_lane
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.repeats import repeats, tokens_by_lane
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
-from longcarry.launch.trainer.stream import Stream
+from longcarry.launch.checkpoint.stream import Stream
 from tests.data.outlines import books, follow, mixed, outline
 
 LANES = 128

@@ -12,8 +12,8 @@ import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers, trainers
 
 from longcarry.configs.errors import UserError
-from longcarry.data import sharding
-from longcarry.data.manifest import Manifest
+from longcarry.data.prepare import sharding
+from longcarry.data.shards.manifest import Manifest
 from longcarry.data.tokenizer import SEPARATOR, SPEC, from_files
 from tests.data.support import TEXTS, contents, documents, json_lines, numbered, opened, shard, texts
 from tests.launch.ranks import wait_until

@@ -12,11 +12,11 @@ import tokenizers
 import webdataset
 
 from longcarry.configs.errors import UserError
-from longcarry.data.batches import pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import Lane
-from longcarry.data.manifest import Manifest
-from longcarry.data.mixture import Mixture
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.manifest import Manifest
 from tests.data.support import TEXTS, contents, documents, flip, json_lines, opened, shard, texts, write_tar
 
 
@@ -198,7 +198,7 @@ def test_a_document_over_the_limit_is_refused_unread(tmp_path):
 
 
 def test_a_line_over_the_limit_can_be_skipped(tmp_path, lines, monkeypatch, capsys):
-    monkeypatch.setattr("longcarry.data.documents.MAX_BYTES", 100)
+    monkeypatch.setattr("longcarry.data.prepare.documents.MAX_BYTES", 100)
     json_lines(lines, TEXTS[::-1])
     assert texts(shard(tmp_path / "out", lines, "--skip-bad")) == TEXTS[2::-1]
     assert "line 1: is over the limit" in capsys.readouterr().err

@@ -15,11 +15,11 @@ from transformers import AutoTokenizer
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import file_of
-from longcarry.data.manifest import Manifest
-from longcarry.data.recall import Recall
+from longcarry.data.prepare.recall import Recall
+from longcarry.data.shards.manifest import Manifest
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES, SPEC, Tokenizer, Unencodable, load_tokenizer
 from longcarry.data.tokenizer.sizes import token_bytes
-from longcarry.data.writer import write_shards
 from longcarry.launch.saved import vocabulary_of
 from longcarry.model.decoder import Decoder
 from longcarry.model.hub.export import write_export

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from longcarry.kernels.compiling import compiled
+from longcarry.kernels.common.compiling import compiled
 
 
 def double(x):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from longcarry.kernels.select import WORTHWHILE, zero_where
+from longcarry.kernels.common.select import WORTHWHILE, zero_where
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)

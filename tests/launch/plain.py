@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
-from longcarry.data.batches import pack
-from longcarry.data.corpus import Corpus
-from longcarry.data.lanes import Lane
-from longcarry.data.mixture import Mixture
+from longcarry.data.loader.batches import pack
+from longcarry.data.loader.lanes import Lane
+from longcarry.data.loader.mixture import Mixture
+from longcarry.data.shards.corpus import Corpus
 from longcarry.launch.trainer.optimizer import orthogonalised
 from longcarry.launch.trainer.schedule import learning_rates, schedules_of
 from longcarry.model.decoder import Decoder

@@ -92,8 +92,8 @@ def wait_until(condition, seconds, what):
 
 
 def _joined(function, *arguments):
-    from longcarry.launch.trainer.ranks import join
-    from longcarry.launch.watch import Watch
+    from longcarry.launch.runtime.ranks import join
+    from longcarry.launch.runtime.watchdog import Watch
 
     with join(Watch(int(os.environ["RANK"]), hang_minutes=5)) as ranks:
         return function(ranks, *arguments)

@@ -8,7 +8,7 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
 from longcarry.launch.arguments import read_config
 from longcarry.launch.cli import main
-from longcarry.launch.trainer.corpora import open_corpora
+from longcarry.launch.corpora import open_corpora
 from tests.data.support import json_lines, npy, numbered, shard, text_tar, write_tar
 from tests.launch.ranks import board_points, column, start_training
 from tests.launch.ranks import metrics as logged

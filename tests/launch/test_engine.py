@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from longcarry.configs.load import load_config
-from longcarry.data.batches import Batch, MicroBatch
-from longcarry.data.lanes import MASKED
-from longcarry.data.layout import deal
+from longcarry.data.loader.batches import Batch, MicroBatch
+from longcarry.data.loader.lanes import MASKED
+from longcarry.data.loader.layout import deal
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.model.block import Execution
@@ -49,7 +49,7 @@ def random_rows(rows, chunk):
 
 
 def step_on(engine, rows, states):
-    from longcarry.launch.trainer.progress import Progress
+    from longcarry.launch.trainer.state import Progress
     from longcarry.launch.trainer.step import take_step
 
     layout = deal(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
@@ -201,7 +201,7 @@ def graphs_after_the_rehearsal(ranks, config):
     from torch._dynamo.utils import counters
 
     from longcarry.launch.trainer.engine import Engine
-    from longcarry.launch.trainer.progress import Progress
+    from longcarry.launch.trainer.state import Progress
     from longcarry.launch.trainer.step import take_step
 
     with torch.compiler.set_stance(force_backend="eager"):

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from longcarry.data.corpus import Corpus
-from longcarry.data.recall import KEYS, Recall
+from longcarry.data.prepare.recall import KEYS, Recall
+from longcarry.data.shards.corpus import Corpus
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.data.tokenizer.sizes import token_bytes
-from longcarry.data.writer import write_shards
 from longcarry.launch.cli import main
 from longcarry.launch.saved import open_model
 from longcarry.model.state import State

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from longcarry.configs.load import load_config
-from longcarry.data.batches import Batch, MicroBatch
-from longcarry.data.layout import deal
+from longcarry.data.loader.batches import Batch, MicroBatch
+from longcarry.data.loader.layout import deal
 from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer.schedule import schedules_of
@@ -22,7 +22,7 @@ CHUNKS, CHUNK = 8, 5
 
 def gradients(ranks, config, weights, rows):
     from longcarry.launch.trainer.engine import Engine
-    from longcarry.launch.trainer.progress import Progress
+    from longcarry.launch.trainer.state import Progress
     from longcarry.launch.trainer.step import take_step
 
     layout = deal(2, 1, ranks.rank, ranks.size)

@@ -10,12 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import all_keys, load_config
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
+from longcarry.launch.checkpoint import format as checkpoint_format
 from longcarry.launch.cli import main
+from longcarry.launch.monitoring.sinks import supersede_after
+from longcarry.launch.run import changes
 from longcarry.launch.saved import find_model
-from longcarry.launch.trainer import changes, checkpoint_format
-from longcarry.launch.trainer.metrics import supersede_after
 from longcarry.model.weights import assemble
 from tests.launch.ranks import column, command, launch, metrics, train, try_to_train
 from tests.runs import counting_documents

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES, load_tokenizer
-from longcarry.data.writer import write_shards
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.cli import main
 from longcarry.launch.saved import open_model

@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from benchmarks.faults import FAULTS, campaign
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from tests.launch.ranks import (
     Running,
     board_points,
@@ -104,8 +104,8 @@ def test_a_closed_pipe_ends_no_run(config_file, tmp_path):
 
 
 def _train_on_a_disk_that_waits_for_step_5(config_file, run_dir):
+    from longcarry.launch.checkpoint import saver
     from longcarry.launch.cli import main
-    from longcarry.launch.trainer import saver
 
     def write(*arguments, itself=saver.write_durably):
         wait_until(lambda: steps_logged(run_dir) >= 5, 30, "training to go on")

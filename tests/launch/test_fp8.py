@@ -5,7 +5,7 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.trainer import fp8
+from longcarry.launch.runtime import fp8
 from tests.launch.ranks import column, on_ranks, train
 from tests.support import DEVICE, ROOT, lively, packed, shape, zero_state
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from longcarry.launch import gpus
+from longcarry.launch.runtime import gpus
 from tests.launch.ranks import Running
 from tests.support import ON_GPU
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from longcarry.launch.environment import prepare_environment
+from longcarry.launch.runtime.environment import prepare_environment
 from tests.launch.ranks import column, free_port, launch, metrics, train
 from tests.support import ON_GPU, ROOT
 
@@ -94,7 +94,7 @@ def test_compiled_kernels_are_cached_on_the_node_and_not_at_home(tmp_path):
 
 
 def _device_chosen(visible):
-    from longcarry.launch.trainer import ranks
+    from longcarry.launch.runtime import ranks
 
     gpus = mock.Mock(wraps=ranks.get_accelerator())
     gpus.device_name.return_value, gpus.device_count.return_value, gpus.set_device.return_value = "cuda", visible, None

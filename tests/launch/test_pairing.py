@@ -16,11 +16,11 @@ from transformers import AutoTokenizer
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config, load_conversion
-from longcarry.data.manifest import Manifest
+from longcarry.data.shards.manifest import Manifest
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.launch.cli import main
+from longcarry.launch.corpora import open_corpora
 from longcarry.launch.saved import check_source, find_model
-from longcarry.launch.trainer.corpora import open_corpora
 from tests.data.made_tokenizers import byte_level, edit, llama2
 from tests.data.support import documents, json_lines, shard, text_tar
 from tests.launch.ranks import command, train, try_to_train

@@ -63,7 +63,7 @@ def verdict(ranks, config, kernels, frozen=False):
     from longcarry.launch.trainer import proof
 
     try:
-        with mock.patch("longcarry.launch.trainer.ranks.say") as say:
+        with mock.patch("longcarry.launch.runtime.ranks.say") as say:
             proof.prove(config, Execution(PORTABLE._replace(**kernels[ranks.rank])), 2, ranks, frozen)
     except UserError as error:
         return str(error)

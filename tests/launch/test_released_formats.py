@@ -10,15 +10,15 @@ import torch
 from safetensors.torch import load_file, save
 
 from longcarry.configs.load import load_config
-from longcarry.data.layout import deal
+from longcarry.data.loader.layout import deal
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
+from longcarry.launch.checkpoint.format import RECORD, _checksum, lane_file, read_checkpoint
+from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.cli import main
-from longcarry.launch.trainer.checkpoint_format import RECORD, _checksum, lane_file, read_checkpoint
-from longcarry.launch.trainer.corpora import open_corpora
+from longcarry.launch.corpora import open_corpora
 from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.progress import restore, snapshot
-from longcarry.launch.trainer.stream import stream_of
+from longcarry.launch.trainer.state import restore, snapshot
 from longcarry.model.block import Execution
 from tests.launch.ranks import column, metrics, on_ranks, train, try_to_train
 from tests.support import ROOT

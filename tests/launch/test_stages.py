@@ -7,8 +7,8 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
+from longcarry.launch.monitoring.memory_health import vitals
 from longcarry.launch.trainer.schedule import learning_rates, schedules_of
-from longcarry.launch.trainer.vitals import vitals
 from longcarry.model.weights import initial_weight, part_of
 from tests.launch.plain import saved_tensors
 from tests.launch.ranks import column, metrics, train, try_to_train

@@ -11,9 +11,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from longcarry.configs.load import load_config
-from longcarry.data.manifest import Manifest
+from longcarry.data.shards.manifest import Manifest
+from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.data.writer import write_shards
 from tests.launch.ranks import column, launch, metrics, on_ranks, train, try_to_train
 from tests.runs import counting_documents
 
@@ -87,7 +87,7 @@ def test_on_a_cpu_a_long_window_takes_the_numba_kernel_and_steps_as_the_portable
 def _choose_among_kernels_that_are_wrong_on_rank_1(ranks, config):
     from longcarry.configs.errors import UserError
     from longcarry.kernels.backends import PORTABLE
-    from longcarry.launch.trainer import kernel_choice
+    from longcarry.launch.runtime import kernel_choice
 
     def depth(*arguments):
         return PORTABLE.depth_attention(*arguments) * (1 + ranks.rank)

@@ -1,0 +1,1 @@
+"""Local and remote files, whatever they hold."""

@@ -1,0 +1,1 @@
+"""The way from shards to a step's micro-batches."""

@@ -1,0 +1,1 @@
+"""Making shards and tokenizers, before any training."""

@@ -1,0 +1,1 @@
+"""The shard format: writing, opening and checking a corpus."""

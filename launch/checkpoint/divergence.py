@@ -1,0 +1,51 @@
+"""Streaks of skipped steps: when they end a run, and which checkpoint to go back to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from longcarry.configs.errors import UserError
+from longcarry.launch.checkpoint.format import Checkpoint, by_step
+
+
+@dataclass
+class Streak:
+    """The steps in a row, up to the last one, that changed no weight."""
+
+    skipped: int = 0
+    non_finite: int = 0  # as opposed to loss spikes
+
+    def count(self, values: Mapping[str, float]) -> None:
+        if not values["skipped"]:
+            self.skipped = 0
+            self.non_finite = 0
+            return
+        self.skipped += 1
+        self.non_finite += not values.get("spike")
+
+
+def last_sound_checkpoint(folder: Path, step: int, skipped: int) -> Path | None:
+    """The newest whose weights went on to take a good step. The last good step may be the one that ruined them."""
+    last_good_step = step - skipped
+    return next((path for saved, path in reversed(by_step(folder).items()) if saved < last_good_step), None)
+
+
+def require_sound(checkpoint: Checkpoint) -> None:
+    """For a checkpoint that the user did not name, and that stands for its run."""
+    if skipped := checkpoint.record.non_finite_steps:
+        sound = last_sound_checkpoint(checkpoint.path.parent, checkpoint.record.step, skipped)
+        instead = f", or the last sound one, {sound}" if sound else ""
+        raise UserError(
+            f"{checkpoint.path} was saved after a gradient that was not finite, so its weights may have diverged; "
+            f"name that checkpoint to use it anyway{instead}"
+        )
+
+
+def diverged(folder: Path, step: int, skipped: int) -> UserError:
+    what = f"step {step} was skipped" if skipped == 1 else f"the last {skipped} steps were all skipped"
+    sound = last_sound_checkpoint(folder, step, skipped)
+    way_back = f", and checkpoint.branch_from={sound}" if sound else ""
+    return UserError(
+        f"{what}, so the weights may have diverged. To try again, give a new run_dir, a lower optimizer.lr{way_back}. "
+        "If the data is at fault, go on past it with more train.steps and train.max_skipped_steps"
+    )

@@ -1,0 +1,146 @@
+"""The checkpoint format, version 2, which says nothing of ranks or ZeRO stages. docs/training.md describes it."""
+
+import fcntl
+import json
+import os
+import re
+import weakref
+import zlib
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import ModelConfig
+from longcarry.data.tokenizer import TokenizerRecord
+from longcarry.launch.checkpoint.stream import Stream
+from longcarry.launch.runtime.files import lock
+from longcarry.launch.trainer.schedule import Schedules
+
+RECORD = "checkpoint.json"
+KEEP = "KEEP"  # a checkpoint with this file in it is never deleted
+VERSION = 2
+PARTS = ("weights", "optimizer", "lanes")
+
+
+class Record(BaseModel):
+    format: Literal["longcarry-checkpoint"] = "longcarry-checkpoint"
+    version: int = VERSION
+    step: int
+    optimizer: str
+    updates: dict[str, int]  # by group
+    tokens: int
+    recent_losses: list[float]
+    milestone: bool  # never deleted, whatever a later job's config says
+    branched_from: str | None
+    model: ModelConfig
+    tokenizer: TokenizerRecord
+    stream: Stream
+    schedules: Schedules = {}  # none in version 1
+    non_finite_steps: int = 0  # among the skipped steps that led up to it
+    crc32: dict[str, int] = {}  # by file
+
+    def to_bytes(self) -> bytes:
+        fields = self.model_dump(mode="json")
+        return json.dumps(fields | {"own_crc32": _checksum(fields)}, indent=1).encode()
+
+
+@dataclass
+class Checkpoint:
+    """While one that `read_checkpoint` gave is in use, its run does not delete it."""
+
+    path: Path
+    record: Record
+
+    def belongs_to(self, run_dir: Path) -> bool:
+        return self.path.parent == run_dir / "checkpoints"
+
+
+class Damaged(UserError):
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return f"{self.file} is damaged or missing"
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whole or not."""
+    return (path / RECORD).exists() or (path / "weights").is_dir()
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context((path / RECORD).open("rb"))
+            lock(file, fcntl.LOCK_SH)
+            # By its name again, since the run may have deleted it before the lock was had.
+            fields = json.loads((path / RECORD).read_bytes())
+            if fields.pop("own_crc32") != _checksum(fields):
+                raise Damaged(path / RECORD)
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            raise Damaged(path / RECORD) from None
+        if fields["version"] > VERSION:
+            raise UserError(f"{path} has format version {fields['version']}; upgrade longcarry to read it")
+        checkpoint = Checkpoint(path, Record.model_validate(fields))
+        weakref.finalize(checkpoint, stack.pop_all().close)
+    return checkpoint
+
+
+def despite_pruning[T](choose_and_read: Callable[[], T]) -> T:
+    """Call it again if a live run has deleted a checkpoint between its listing and its reading."""
+    while True:
+        try:
+            return choose_and_read()
+        except Damaged as error:
+            if error.file.name != RECORD or os.path.lexists(error.file.parent):
+                raise
+
+
+def newest_checkpoint(folder: Path) -> Checkpoint | None:
+    def read() -> Checkpoint | None:
+        paths = by_step(folder)
+        return read_checkpoint(paths[max(paths)]) if paths else None
+
+    return despite_pruning(read)
+
+
+def verify(checkpoint: Checkpoint, file: str) -> None:
+    path, crc32 = checkpoint.path / file, 0
+    if path.exists():
+        with path.open("rb") as stream:
+            while block := stream.read(2**24):
+                crc32 = zlib.crc32(block, crc32)
+    if crc32 != checkpoint.record.crc32[file]:
+        raise Damaged(path)
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The checkpoints in a folder, oldest first."""
+    paths = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
+    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in paths))
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def weight_file(name: str) -> str:
+    return f"weights/{name}.safetensors"
+
+
+def optimizer_file(name: str) -> str:
+    return f"optimizer/{name}.safetensors"
+
+
+def lane_file(lane: int) -> str:
+    return f"lanes/{lane:06d}.safetensors"

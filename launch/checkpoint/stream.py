@@ -1,0 +1,86 @@
+"""What a checkpoint records of the data, so that its cursors can be read."""
+
+from pydantic import BaseModel
+
+from longcarry.configs.schema import Config
+from longcarry.data.loader import dealing
+from longcarry.data.loader.lanes import Cursor, Place
+from longcarry.data.loader.mixture import Mixture
+
+
+class SourceRecord(BaseModel):
+    fingerprint: str
+    share: float
+    crowded: bool = False  # whether a run that version 1 began must deal it anew; see `dealing.is_crowded`
+
+
+class Stream(BaseModel):
+    """What gives the cursors their meaning."""
+
+    sources: dict[str, SourceRecord]  # in the order of a cursor's rows
+    lanes: int
+    seed: int
+    dealing: int = 1  # the version of its rules
+
+    def deals_as(self, other: "Stream") -> bool:
+        """Whether a place in a source can be carried over from one to the other."""
+        return (self.lanes, self.seed) == (other.lanes, other.seed)
+
+    def is_same_data(self, other: "Stream") -> bool:
+        """Whether both have the same lanes, seed and mixture, by whichever version's rules."""
+        mine, theirs = (
+            [(name, source.fingerprint, source.share) for name, source in stream.sources.items()]
+            for stream in (self, other)
+        )
+        return self.deals_as(other) and mine == theirs
+
+    def carry_over(self, rows: list[list[int]], now: "Stream") -> Cursor:
+        """A lane's saved cursor. In another mixture each source keeps its place, and the shares count from here."""
+        places = [Place(*row) for row in rows]
+        if self.dealing < now.dealing:
+            anew = self._dealt_anew(now)
+            places = [_migrated(place, name in anew) for name, place in zip(self.sources, places, strict=True)]
+        if self.is_same_data(now):
+            return tuple(places)
+        tokens = sum(place.taken - place.before_rota for place in places)
+        known = {
+            source.fingerprint: place._replace(
+                taken=0, before_rota=0, earlier=place.earlier + round(source.share * tokens)
+            )
+            for source, place in zip(self.sources.values(), places, strict=True)
+        }
+        return tuple(known.pop(source.fingerprint, Place()) for source in now.sources.values())
+
+    def migration(self, now: "Stream") -> str | None:
+        """A line on how `carry_over` departs from what the saved version would have read next. None if it does not."""
+        if self.dealing == now.dealing:
+            return None
+        changes = []
+        if anew := self._dealt_anew(now):
+            changes.append(
+                f"lanes repeated each other in {', '.join(anew)}, so a new epoch deals it in equal stretches"
+            )
+        if len(now.sources) > 1:
+            changes.append("the lanes now take the sources in shifts, so that every step holds the shares")
+        return f"migrating the data's order from version {self.dealing}: {'; '.join(changes)}" if changes else None
+
+    def _dealt_anew(self, now: "Stream") -> list[str]:
+        crowded = {source.fingerprint for source in now.sources.values() if source.crowded}
+        return [name for name, source in self.sources.items() if source.fingerprint in crowded]
+
+
+def _migrated(place: Place, anew: bool) -> Place:
+    """From version 1. The count of tokens goes on, and the rota begins here."""
+    moved = Place(taken=place.taken) if anew else place._replace(in_turn=1)
+    return moved._replace(before_rota=place.taken)
+
+
+def stream_of(config: Config, mixture: Mixture) -> Stream:
+    lanes = config.data.lanes
+    sources = {
+        name: SourceRecord(
+            fingerprint=corpus.manifest.fingerprint, share=share, crowded=dealing.is_crowded(corpus, lanes)
+        )
+        for name, corpus, share in mixture.parts
+    }
+    return Stream(sources=sources, lanes=lanes, seed=config.seed, dealing=dealing.VERSION)

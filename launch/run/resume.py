@@ -1,0 +1,118 @@
+"""Find the checkpoint that a run goes on from."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config
+from longcarry.launch.checkpoint.divergence import require_sound
+from longcarry.launch.checkpoint.format import (
+    Checkpoint,
+    Damaged,
+    by_step,
+    is_checkpoint,
+    read_checkpoint,
+    verify,
+)
+from longcarry.launch.runtime.console import say
+from longcarry.launch.runtime.files import replace_durably
+
+
+class Team(Protocol):
+    """The processes that share the reading: a job's ranks, or one alone."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def beat(self) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+    def gather(self, value: Any) -> list[Any]: ...
+
+    def first_says[T](self, function: Callable[[], T]) -> T: ...
+
+
+class Alone:
+    rank = 0
+    size = 1
+
+    def beat(self) -> None:
+        """Nothing watches for a hang."""
+
+    def say(self, line: str) -> None:
+        say(line)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def first_says[T](self, function: Callable[[], T]) -> T:
+        return function()
+
+
+def find_checkpoint(config: Config, team: Team) -> Checkpoint | None:
+    """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
+    origin = config.run_folder
+    if not team.first_says(lambda: by_step(origin / "checkpoints")):
+        if config.checkpoint.branch_from is None:
+            return None
+        origin = Path(config.checkpoint.branch_from).expanduser().absolute()
+    passed_over: list[Path] = []
+    # Listed anew each time, as a run that is branched from may go on saving and pruning.
+    while path := team.first_says(lambda: _newest(origin, passed_over)):
+        fault = None
+        try:
+            checkpoint = read_checkpoint(path)
+            for file in list(checkpoint.record.crc32)[team.rank :: team.size]:
+                verify(checkpoint, file)
+                team.beat()
+        except Damaged as error:
+            fault = str(error)
+        faults = set(filter(None, team.gather(fault)))
+        if not faults:
+            if origin not in (config.run_folder, path):
+                require_sound(checkpoint)
+            return checkpoint
+        team.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
+        passed_over.append(path)
+    if not passed_over:
+        raise UserError(f"checkpoint.branch_from: {origin} is neither a checkpoint nor a run folder that has one")
+    raise UserError(f"no checkpoint in {passed_over[0].parent} is whole; restore one, or choose another run_dir")
+
+
+def _newest(origin: Path, passed_over: list[Path]) -> Path | None:
+    paths = [origin] if is_checkpoint(origin) else list(by_step(origin / "checkpoints").values())
+    return next((path for path in reversed(paths) if path not in passed_over), None)
+
+
+def set_aside_after(folder: Path, step: int) -> None:
+    """The checkpoints that were passed over. They make way for steps that will be saved again, and are not deleted."""
+    for saved, path in by_step(folder).items():
+        if saved > step:
+            _set_aside(path)
+
+
+def _set_aside(path: Path) -> None:
+    while (aside := path.with_name(f"damaged-{path.name}")).exists():
+        _set_aside(aside)
+    path.rename(aside)
+
+
+def limit_restarts(run_dir: Path, step: int, limit: int) -> None:
+    """End a SLURM job that keeps being restarted without reaching a new checkpoint."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return
+    path, restarts = run_dir / ".restarts", int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    place = f"job {os.environ['SLURM_JOB_ID']}, step {step}"
+    on_arrival = (json.loads(path.read_bytes()) if path.exists() else {}).get(place, restarts)
+    if restarts - on_arrival > limit:
+        raise UserError(
+            f"restarted {restarts - on_arrival} times without getting past step {step} (train.max_restarts)"
+        )
+    replace_durably(path, json.dumps({place: on_arrival}).encode())

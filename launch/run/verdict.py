@@ -1,0 +1,218 @@
+"""What `train` is to do with a config and a run folder. It only reads, so `check` gives the same verdict."""
+
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.load import METRICS, RUN_CONFIG, is_run_config, load_config
+from longcarry.configs.pretrained import read_pretrained
+from longcarry.configs.schema import Config, ModelConfig
+from longcarry.data.loader.mixture import Mixture
+from longcarry.launch.checkpoint.divergence import diverged
+from longcarry.launch.checkpoint.format import Checkpoint
+from longcarry.launch.checkpoint.stream import stream_of
+from longcarry.launch.run.changes import Changes, checkpoint_conflicts, config_changes, stream_changes
+from longcarry.launch.run.history import Start, read_history
+from longcarry.launch.run.run_folder import require_nothing_in_the_way, resolved
+from longcarry.launch.saved import check_source
+from longcarry.launch.trainer.schedule import Schedules, schedules_of
+from longcarry.model.weights import first_weights, shapes_of
+
+
+class Verdict(NamedTuple):
+    lines: list[str]  # for the user
+    history: list[Start] | None  # with this start at its end; None where there is nothing to do
+    schedules: Schedules
+    keep_because: str | None = None  # why the checkpoint to go on from must never be deleted
+
+
+def judge(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend: bool) -> Verdict:
+    """`checkpoint` is the one to go on from. A refusal is a `UserError`."""
+    config = resolved(config)
+    run_dir = Path(config.run_dir)
+    history = read_history(run_dir)
+    own = checkpoint if checkpoint and checkpoint.belongs_to(run_dir) else None
+    if not (history or own):
+        require_nothing_in_the_way(run_dir)
+    changes = _changes(config, mixture, history, own)
+    # A start that failed before its first step has left nothing to protect.
+    if own or _has_logged_a_step(run_dir):
+        _require_the_same_experiment(config, changes, amend, can_branch=own is not None)
+    else:
+        changes = Changes([*changes.fixed, *changes.amendable, *changes.free], [], [])
+    start = Start(
+        action="resume" if own else "branch" if checkpoint else "start",
+        step=checkpoint.record.step if checkpoint else 0,
+        amended=changes.amendable,
+        changed=changes.free,
+        config=config,
+        stream=stream_of(config, mixture),
+        source_crc32=history[-1].source_crc32 if history and own else None,
+    )
+    if own:
+        return _resume(own, start, history)
+    if checkpoint:
+        return _branch(checkpoint, start, history, mixture)
+    check_source(config.model, mixture.tokenizer)
+    start.source_crc32 = _source_crc32(config.model)
+    lines = [f"starting {run_dir}, which has no checkpoint", *_lines_on_changes(start)]
+    return Verdict(lines, [*history, start], schedules_of(config))
+
+
+def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Verdict:
+    config = start.config
+    if start.step >= config.train.steps:
+        if checkpoint.record.non_finite_steps:
+            raise diverged(checkpoint.path.parent, start.step, checkpoint.record.non_finite_steps)
+        if start.amended:
+            raise UserError(f"{config.run_dir} has reached step {start.step}; to amend it, raise train.steps too")
+        line = f"nothing to do: {config.run_dir} has reached step {start.step}; raise train.steps to go on"
+        return Verdict([line], None, {})
+    keep_because = None
+    until_here = _schedules_until(checkpoint)
+    if not until_here:
+        keep_because = "Nothing shows whether the run had finished here."
+    elif until_here["memory"].steps == start.step:
+        keep_because = "The run finished here, and was then extended."
+    elif start.amended:
+        keep_because = "The run was amended from here on."
+    schedules, on_rates = _schedules(checkpoint, config)
+    lines = [f"resuming from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
+    return Verdict([*lines, *on_rates], [*history, start], schedules, keep_because)
+
+
+def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Verdict:
+    config = start.config
+    if conflicts := list(checkpoint_conflicts(checkpoint, config, mixture)):
+        raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(conflicts)}")
+    if start.step >= config.train.steps:
+        raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
+    schedules, on_rates = _schedules(checkpoint, config)
+    lines = [f"branching from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
+    return Verdict([*lines, *on_rates], [*history, start], schedules)
+
+
+def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkpoint | None) -> Changes:
+    """Since the last start. The checkpoint speaks too, as it may have come without its run's history."""
+    last = history[-1] if history else None
+    free, amendable, fixed = config_changes(last.config, config) if last else Changes([], [], [])
+    if last and _has_other_source(last, config.model):
+        fixed.append(f"the run did not start from the weights that model.init_from={config.model.init_from} gives")
+    if stream := (last and last.stream) or (own and own.record.stream):
+        amendable += stream_changes(stream, stream_of(config, mixture), config)
+    if own:
+        fixed += checkpoint_conflicts(own, config, mixture)
+    if own and not last and config.checkpoint.branch_from not in (None, own.record.branched_from):
+        fixed.append(f"the run did not branch from {config.checkpoint.branch_from}")
+    return Changes(free, list(dict.fromkeys(amendable)), list(dict.fromkeys(fixed)))
+
+
+def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, can_branch: bool) -> None:
+    if not (changes.fixed or (changes.amendable and not amend)):
+        return
+    run_dir = config.run_folder
+    lines = [f"{run_dir} holds another experiment:"]
+    lines += [f"  {change}" for change in (*changes.fixed, *changes.amendable)]
+    lines.append("To start a new run, give it a run_dir of its own")
+    if is_run_config(run_dir / RUN_CONFIG):
+        lines.append(f"To go on as before, {_way_back(config)}")
+    if can_branch and not changes.fixed:
+        lines.append(f"To go on with the change in a new run, give that run_dir and checkpoint.branch_from={run_dir}")
+    if not changes.fixed:
+        lines.append("To change this run from its last checkpoint on, add --amend")
+    elif amend:
+        lines.append("--amend cannot change a run's model, tokenizer, optimizer or starting weights")
+    raise UserError("\n".join(lines))
+
+
+def _way_back(config: Config) -> str:
+    """The run's own config leads back only if the change does not lie in it, or in the files that it names."""
+    path = config.run_folder / RUN_CONFIG
+    try:
+        stored = load_config(str(path))
+    except UserError:
+        return "undo the change"
+    changes = config_changes(stored, config)
+    has_other_paths = stored.data.train != config.data.train or stored.model.init_from != config.model.init_from
+    if changes.fixed or changes.amendable or has_other_paths:
+        return f"train {path}"
+    advice = f"undo the change to {path}, or to the files that it names"
+    if config.model.init_from:
+        return f"{advice}. With model.init_from moved away, a checkpoint resumes without it"
+    return advice
+
+
+def _has_logged_a_step(run_dir: Path) -> bool:
+    return (run_dir / METRICS).exists() and (run_dir / METRICS).stat().st_size > 0
+
+
+def _has_other_source(last: Start, model: ModelConfig) -> bool:
+    """A folder may have moved or been rewritten. One that is gone, or the same hub name, is not looked for."""
+    is_same_name = model.init_from == last.config.model.init_from
+    if last.source_crc32 is None or model.init_from is None:
+        return not is_same_name
+    if is_same_name and not Path(model.init_from).is_dir():
+        return False
+    return _source_crc32(model) != last.source_crc32
+
+
+def _source_crc32(model: ModelConfig) -> int | None:
+    """Of the values, so it does not depend on how they are split into files."""
+    if model.init_from is None:
+        return None
+    as_stored = read_pretrained(model.init_from).model.model_copy(update={"init_from": model.init_from})
+    as_stored = as_stored.model_copy(update={"tie_word_embeddings": model.tie_word_embeddings})
+    weight_of = first_weights(as_stored, seed=0)
+    crc32 = 0
+    for name, shape in sorted(shapes_of(as_stored).items()):
+        crc32 = zlib.crc32(weight_of(name, shape).numpy().data, crc32)
+    return crc32
+
+
+def _schedules(checkpoint: Checkpoint, config: Config) -> tuple[Schedules, list[str]]:
+    """From the checkpoint on, with a line on each that is not the checkpoint's own."""
+    schedules = schedules_of(config)
+    step = checkpoint.record.step
+    lines = []
+    for group, before in _schedules_until(checkpoint).items():
+        schedule = schedules[group] = schedules[group].following(before, step)
+        if schedule.anchor and schedule.peak and not schedule.rate(step + 1) and not schedule.anchor.rate:
+            raise UserError(
+                f"the rate has come down to 0 at step {step}, so nothing more would be learned. Ask for a new one: "
+                f"another optimizer.lr, or optimizer.warmup_steps above {step} to rise to the peak again"
+            )
+        if schedule != before:
+            lines.append(
+                f"rate of the {group}: {before.rate(step):.3g} at step {step}, then {schedule.rate(step + 1):.3g}, "
+                f"and {schedule.rate(config.train.steps):.3g} at step {config.train.steps}"
+            )
+    if schedules["backbone"] == schedules["memory"]:
+        lines = [line.replace(" of the backbone", "") for line in lines[:1]]
+    return schedules, lines
+
+
+def _schedules_until(checkpoint: Checkpoint) -> Schedules:
+    """A checkpoint of version 1 has none of its own. They are those of the config that its run was found with."""
+    if checkpoint.record.schedules:
+        return checkpoint.record.schedules
+    history = read_history(checkpoint.path.resolve().parent.parent)
+    if history and history[0].action == "found" and checkpoint.record.step <= history[0].config.train.steps:
+        return schedules_of(history[0].config)
+    return {}
+
+
+def _lines_on_changes(start: Start) -> list[str]:
+    by_kind = {"amended": start.amended, "changed since the last start": start.changed}
+    return [f"{kind}: {'; '.join(changes)}" for kind, changes in by_kind.items() if changes]
+
+
+def _line_on_data(checkpoint: Checkpoint, start: Start) -> list[str]:
+    assert start.stream is not None
+    then = checkpoint.record.stream
+    changes = list(stream_changes(then, start.stream, start.config))
+    if not changes:
+        return []
+    if then.deals_as(start.stream):
+        return [f"{'; '.join(changes)}: sources that the checkpoint had go on from their place"]
+    return [f"{'; '.join(changes)}: all data starts afresh"]

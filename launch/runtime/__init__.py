@@ -1,0 +1,1 @@
+"""The process, its device and its fellow ranks."""

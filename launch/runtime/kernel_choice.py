@@ -1,0 +1,82 @@
+"""Decide how the model runs on this device."""
+
+import os
+
+import torch
+
+from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config, ModelConfig
+from longcarry.kernels.backends import PORTABLE, Kernels, numba_kernels, triton_kernels
+from longcarry.kernels.checks import verdicts
+from longcarry.launch.runtime.fp8 import fp8_fault
+from longcarry.launch.runtime.ranks import Ranks
+from longcarry.launch.trainer.settings import DTYPES
+from longcarry.model.block import Execution
+
+
+def choose_execution(config: Config, ranks: Ranks) -> Execution:
+    train = config.train
+    name = back_end_of(config, ranks.device)
+    if name == "portable":
+        ranks.say("kernels: portable")
+    if train.fp8:
+        for rank, fault in enumerate(ranks.gather(fp8_fault(ranks.device))):
+            if fault:
+                raise UserError(f"train.fp8 cannot run on rank {rank}: {fault}")
+    dtype = DTYPES[train.precision]
+    kernels = checked_kernels(name, config.model, dtype, config.data.chunk, ranks, required=train.kernels is not None)
+    compiled = ranks.device.type == "cuda" if train.compile is None else train.compile
+    return Execution(kernels, compiled, train.activation_checkpointing)
+
+
+def back_end_of(config: Config, device: torch.device) -> str:
+    train, on_gpu = config.train, device.type == "cuda"
+    name = train.kernels or fastest(config.model, device)
+    if name == "triton" and not on_gpu and (os.environ.get("TRITON_INTERPRET") != "1" or train.precision != "fp32"):
+        raise UserError(
+            "train.kernels=triton needs a GPU, or TRITON_INTERPRET=1 and train.precision=fp32; "
+            "train.kernels=portable runs anywhere"
+        )
+    if name == "numba" and on_gpu:
+        raise UserError("train.kernels=numba is for a CPU; train.kernels=portable runs anywhere")
+    return name
+
+
+def fastest(model: ModelConfig, device: torch.device) -> str:
+    """Numba gains nothing on a short window, or on heads so wide that library products run at their full rate."""
+    if device.type == "cuda":
+        return "triton"
+    return "numba" if model.window >= 256 and model.head_dim <= 64 else "portable"
+
+
+def kernels_named(name: str, device: torch.device) -> Kernels:
+    if name == "portable":
+        return PORTABLE
+    return numba_kernels() if name == "numba" else triton_kernels(device.type)
+
+
+def checked_kernels(
+    name: str, model: ModelConfig, dtype: torch.dtype, chunk: int, ranks: Ranks, required: bool = False
+) -> Kernels:
+    """Every rank checks its own device. A kernel that is wrong on any is used on none; `required` ends the job."""
+    if name == "portable":
+        return PORTABLE
+    kernels = kernels_named(name, ranks.device)
+    maker = name.capitalize()
+    mine = verdicts(kernels, model, dtype, ranks.device, chunk)
+    found = {
+        operation: f"on {place} it {why}"
+        for place, theirs in ranks.by_place(mine).items()
+        for operation, why in theirs.items()
+        if why
+    }
+    if found and required:
+        reasons = "".join(f"\n  {operation}: {why}" for operation, why in found.items())
+        raise UserError(
+            f"train.kernels={name}, but not all of those kernels work here:{reasons}\n"
+            "With train.kernels=null, the portable ones take their place, more slowly"
+        )
+    for operation, why in found.items():
+        ranks.say(f"kernels: NOT using the {maker} {operation}: {why}. The portable one runs instead, more slowly")
+    ranks.say(f"kernels: {maker}{', otherwise' if found else ''}, checked against the portable back end")
+    return kernels._replace(**{operation: getattr(PORTABLE, operation) for operation in found})
