@@ -23,7 +23,7 @@ from longcarry.configs.data import DataConfig, Source
 from longcarry.data.files.listing import find_files
 from longcarry.data.loader.batches import batches
 from longcarry.data.loader.lanes import Cursor, Place
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.prepare.documents import read_documents
 from longcarry.data.shards.corpus import Corpus
@@ -80,7 +80,9 @@ def token_shards(folder: Path, documents: int) -> Path:
 
 def read(folder: Path, steps: int, cursors: dict[int, Cursor] | None = None) -> None:
     corpus = open_source(Source(path=str(folder)), DATA.lanes, BYTES.name)
-    for _ in islice(batches(Mixture.of(corpus), DATA, 0, deal(DATA.lanes, DATA.lanes, 0, 1), cursors or {}), steps):
+    for _ in islice(
+        batches(Mixture.of(corpus), DATA, 0, assign_lanes(DATA.lanes, DATA.lanes, 0, 1), cursors or {}), steps
+    ):
         pass
 
 

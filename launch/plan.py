@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
-from longcarry.data.loader.layout import Layout, deal
+from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
@@ -85,7 +85,7 @@ def checkpoint_size(config: Config, shapes: Shapes) -> float:
 
 
 def _layout(config: Config, ranks: int) -> Layout:
-    return deal(config.data.lanes, config.train.first_micro_batch, 0, ranks)
+    return assign_lanes(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 
 
 def _lane_size(config: Config) -> int:

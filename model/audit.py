@@ -23,7 +23,7 @@ def reduced(model: ModelConfig) -> ModelConfig:
 
 
 @torch.no_grad()
-def enliven(decoder: Decoder) -> Decoder:
+def randomise_weights(decoder: Decoder) -> Decoder:
     """Weights under which every path matters. At the true initial ones DSRN is invisible, and hides any leak."""
     generator = torch.Generator().manual_seed(1)
     for weight in initialise(decoder, seed=0).parameters():
@@ -45,7 +45,7 @@ def logits_in_chunks(model: Decoder, tokens: Tensor, starts: Tensor, sizes: int 
 @torch.no_grad()
 def audit(config: ModelConfig) -> dict[str, float]:
     """By guarantee, the worst relative error in any token's logits."""
-    model = enliven(Decoder(reduced(config))).double()
+    model = randomise_weights(Decoder(reduced(config))).double()
     lengths = [1, 70, 1, 2, 63]
     tokens = torch.randint(model.config.vocab_size, (1, sum(lengths)), generator=torch.Generator().manual_seed(0))
     starts = torch.cat([torch.arange(length) == 0 for length in lengths])[None]

@@ -8,7 +8,7 @@ import torch
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, numba_kernels, triton_kernels
-from longcarry.model.audit import enliven
+from longcarry.model.audit import randomise_weights
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -51,7 +51,7 @@ def shape(**changes):
 
 
 def lively(config, backend="portable", dtype=torch.float32, **execution):
-    return enliven(Decoder(config, Execution(BACKENDS[backend], **execution))).to(DEVICE, dtype)
+    return randomise_weights(Decoder(config, Execution(BACKENDS[backend], **execution))).to(DEVICE, dtype)
 
 
 def zero_state(model, rows=1):

@@ -21,7 +21,7 @@ from benchmarks.speed.workload import Workload
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.launch.monitoring.throughput import peak_memory
 from longcarry.launch.runtime.ranks import join
-from longcarry.launch.runtime.watchdog import Watch
+from longcarry.launch.runtime.watchdog import Watchdog
 from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.launch.trainer.settings import deepspeed_config
 from longcarry.model.weights import first_weights
@@ -150,7 +150,7 @@ class Trainer:
 def _run(job: Job, recipe: str, with_steps: bool) -> Iterator[Row]:
     prepare(job)
     work = Workload.of(job, recipe, "train.zero=1")
-    with join(Watch(0, work.config.train.hang_minutes)):
+    with join(Watchdog(0, work.config.train.hang_minutes)):
         trainer = Trainer(job, work, work.config.train.steps if with_steps else 0)
         yield from trainer.tune()
         if trainer.best is None:

@@ -14,7 +14,7 @@ from longcarry.configs.data import BUILT_IN_CORPUS
 from longcarry.configs.load import load_config
 from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch, batches
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.corpora import open_corpora
@@ -82,7 +82,7 @@ class Workload(NamedTuple):
     def steps(self, rows: int) -> Iterator[list[MicroBatch]]:
         """The tokens that `longcarry train` takes in each step."""
         data, (mixture, _) = self.config.data, open_corpora(self.config, Path())
-        for batch in batches(mixture, data, self.config.seed, deal(data.lanes, rows, 0, 1), {}):
+        for batch in batches(mixture, data, self.config.seed, assign_lanes(data.lanes, rows, 0, 1), {}):
             yield [micro for chunks in batch.groups for micro in chunks]
 
     def row(self, side: str, seconds: list[float], memory: float, first: list[float], keys: float | None = None) -> Row:

@@ -12,7 +12,7 @@ class Layout(NamedTuple):
     rows: int
 
 
-def deal(lanes: int, micro_batch: int, rank: int, ranks: int) -> Layout:
+def assign_lanes(lanes: int, micro_batch: int, rank: int, ranks: int) -> Layout:
     if ranks > lanes:
         raise UserError(
             f"data.lanes={lanes} cannot feed {ranks} ranks: each rank needs a lane. "

@@ -47,7 +47,7 @@ class Saver:
         if ranks.is_first:
             for leftover in folder.glob(".*-step-*"):
                 shutil.rmtree(leftover)
-        self._job = ranks.first_says(uuid.uuid4)  # a launcher's store can outlive a job
+        self._job = ranks.on_rank_zero(uuid.uuid4)  # a launcher's store can outlive a job
 
     def is_overdue(self) -> bool:
         """Also raises what the last save has met with."""
@@ -90,7 +90,7 @@ class Saver:
             file, tensors = files.popitem()
             write_durably(partial / file, data := safetensors.torch.save(tensors))
             crc32[file] = zlib.crc32(data)
-            self.ranks.watch.beat()
+            self.ranks.watchdog.beat()
         for part in PARTS:
             sync_folder(partial / part)
         reports = [f"{self._job}/{record.step}/{rank}" for rank in range(self.ranks.size)]

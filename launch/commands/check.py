@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.launch.arguments import add_amend, add_config, positive, read_config
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = read_config(options.config, options.overrides)
     ranks = options.gpus
-    layout = deal(config.data.lanes, config.train.first_micro_batch, 0, ranks)
+    layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 
     import torch
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from longcarry.configs.data import BUILT_IN_CORPUS
 from longcarry.launch.arguments import add_config, add_local_rank, read_config
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.runtime.watchdog import Watch
+from longcarry.launch.runtime.watchdog import Watchdog
 
 RECIPE = "qwen2-0.5b-dsrn-moda"
 
@@ -24,14 +24,14 @@ def run(options: argparse.Namespace) -> None:
     # No data is read, so a recipe needs none.
     config = read_config(options.config, [f"data.train={BUILT_IN_CORPUS}", *options.overrides])
     rank, _ = prepare_environment()
-    watch = Watch(rank, config.train.hang_minutes)
+    watchdog = Watchdog(rank, config.train.hang_minutes)
     quieten_deepspeed()
 
     from longcarry.launch.diagnosis.examine import examine
     from longcarry.launch.diagnosis.table import rows_of, show
     from longcarry.launch.runtime.ranks import join
 
-    with join(watch) as ranks:
+    with join(watchdog) as ranks:
         rows = rows_of(ranks.gather(examine(config, ranks)))
         ranks.say(show(rows))
     if any(row.is_fault for row in rows):

@@ -2,10 +2,10 @@
 
 import argparse
 
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.launch.arguments import local_path, positive
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.runtime.watchdog import Watch
+from longcarry.launch.runtime.watchdog import Watchdog
 
 HANG_MINUTES = 30
 
@@ -26,11 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     rank, ranks = prepare_environment()
-    watch, layout = Watch(rank, HANG_MINUTES), deal(options.lanes, options.micro_batch, rank, ranks)
+    watchdog, layout = Watchdog(rank, HANG_MINUTES), assign_lanes(options.lanes, options.micro_batch, rank, ranks)
     quieten_deepspeed()
 
     from longcarry.launch.evaluation.standalone import evaluate_saved
     from longcarry.launch.runtime.ranks import join
 
-    with join(watch) as joined:
+    with join(watchdog) as joined:
         evaluate_saved(options, layout, joined)

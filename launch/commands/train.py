@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.launch.arguments import add_amend, add_config, add_local_rank, read_config
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
-from longcarry.launch.runtime.watchdog import Watch
+from longcarry.launch.runtime.watchdog import Watchdog
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = read_config(options.config, options.overrides)
     rank, ranks = prepare_environment()
-    watch = Watch(rank, config.train.hang_minutes)
-    deal(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
+    watchdog = Watchdog(rank, config.train.hang_minutes)
+    assign_lanes(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
 
     if not config.log.deepspeed:
         quieten_deepspeed()
@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.launch.runtime.ranks import join
     from longcarry.launch.trainer.job import train
 
-    with join(watch, config.log.deepspeed) as joined:
+    with join(watchdog, config.log.deepspeed) as joined:
         status = train(config, joined, options.amend)
     if status:
         sys.exit(status)

@@ -11,7 +11,7 @@ from longcarry.data.loader.batches import MicroBatch, pack
 from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
-from longcarry.launch.evaluation.scorer import Reader
+from longcarry.launch.evaluation.scorer import Scorer
 
 BUCKETS = 64
 
@@ -48,27 +48,27 @@ class Sums(NamedTuple):
         ]
 
 
-def measure(reader: Reader, corpus: Corpus, token_bytes: np.ndarray, limit: int | None) -> Sums:
+def measure(scorer: Scorer, corpus: Corpus, token_bytes: np.ndarray, limit: int | None) -> Sums:
     """The same tokens each time, whatever the seed and the ranks, each counted once, from a state of their own."""
-    sums, eos, t = np.zeros((len(Sums._fields), BUCKETS)), corpus.manifest.tokenizer.eos_id, np.arange(reader.chunk)
-    passes = (False, True) if reader.model.has_memory else (False,)
-    chunks_a_lane = limit and -(-limit // (reader.lanes * reader.chunk))
-    for group in reader.layout.groups:
-        read = np.zeros((reader.layout.rows, 1), np.int64)  # the tokens of each document up to this one
-        chunks = islice(_chunks(reader, corpus, group, chunks_a_lane and chunks_a_lane * reader.chunk), chunks_a_lane)
-        for micro, scores in reader.scores(chunks, *passes):
+    sums, eos, t = np.zeros((len(Sums._fields), BUCKETS)), corpus.manifest.tokenizer.eos_id, np.arange(scorer.chunk)
+    passes = (False, True) if scorer.model.has_memory else (False,)
+    chunks_a_lane = limit and -(-limit // (scorer.lanes * scorer.chunk))
+    for group in scorer.layout.groups:
+        read = np.zeros((scorer.layout.rows, 1), np.int64)  # the tokens of each document up to this one
+        chunks = islice(_chunks(scorer, corpus, group, chunks_a_lane and chunks_a_lane * scorer.chunk), chunks_a_lane)
+        for micro, scores in scorer.scores(chunks, *passes):
             read = t + 1 - np.maximum.accumulate(np.where(micro.starts, t, -read[:, -1:]), 1)
             counted = micro.targets >= 0
             bucket = np.frexp(np.where(micro.tokens == eos, 0, read)[counted])[1]
             terms = None, token_bytes[micro.targets[counted]], scores[0, 0][counted], scores[-1, 0][counted]
-            sums += [np.bincount(bucket, term, BUCKETS) for term in (*terms, read[counted] > reader.model.window)]
-    return Sums(*reader.ranks.total(sums).cpu().numpy())
+            sums += [np.bincount(bucket, term, BUCKETS) for term in (*terms, read[counted] > scorer.model.window)]
+    return Sums(*scorer.ranks.all_reduce_sum(sums).cpu().numpy())
 
 
-def _chunks(reader: Reader, corpus: Corpus, group: range, limit: int | None) -> Iterator[MicroBatch]:
-    lanes = [Lane(Mixture.of(corpus), lane, reader.lanes, seed=0, held_out=True, limit=limit) for lane in group]
+def _chunks(scorer: Scorer, corpus: Corpus, group: range, limit: int | None) -> Iterator[MicroBatch]:
+    lanes = [Lane(Mixture.of(corpus), lane, scorer.lanes, seed=0, held_out=True, limit=limit) for lane in group]
     while True:
-        micro = pack(lanes, reader.layout.rows, reader.chunk)
-        if not reader.ranks.largest(int((micro.targets >= 0).any())):  # ZeRO-3 needs every rank in every pass
+        micro = pack(lanes, scorer.layout.rows, scorer.chunk)
+        if not scorer.ranks.all_reduce_max(int((micro.targets >= 0).any())):  # ZeRO-3 needs every rank in every pass
             return
         yield micro

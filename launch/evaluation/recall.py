@@ -6,21 +6,21 @@ import numpy as np
 
 from longcarry.data.loader.batches import MicroBatch, pack
 from longcarry.data.prepare.recall import KEYS, Recall
-from longcarry.launch.evaluation.scorer import Reader
+from longcarry.launch.evaluation.scorer import Scorer
 
 PHASES = 4  # trials a key, each a few tokens further back, so that the question meets the filler at several points
 TRIALS = PHASES * len(KEYS)
 
 
-def probe(reader: Reader, task: Recall, distance: int) -> dict[str, float]:
+def probe(scorer: Scorer, task: Recall, distance: int) -> dict[str, float]:
     trials = [(key, distance + phase) for phase in range(PHASES) for key in range(len(KEYS))]
-    ranks, rows, total = reader.ranks, reader.layout.rows, np.zeros(2)
+    ranks, rows, total = scorer.ranks, scorer.layout.rows, np.zeros(2)
     longest = max(len(task.document(key, distance + PHASES - 1)) for key in range(len(KEYS)))
     for first in range(0, len(trials), ranks.size * rows):
         documents = [task.document(*trial) for trial in trials[first + ranks.rank * rows :][:rows]]
-        for _, scores in reader.scores(_chunks(documents, rows, reader.chunk, longest), False):
+        for _, scores in scorer.scores(_chunks(documents, rows, scorer.chunk, longest), False):
             total += scores[0].sum((1, 2))
-    loss, accuracy = (ranks.total(total) / TRIALS).tolist()
+    loss, accuracy = (ranks.all_reduce_sum(total) / TRIALS).tolist()
     return {"distance": distance, "accuracy": accuracy, "loss": loss}
 
 

@@ -11,7 +11,7 @@ from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.tokenizer.sizes import token_bytes
 from longcarry.launch.evaluation.held_out import Sums, measure
 from longcarry.launch.evaluation.recall import probe
-from longcarry.launch.evaluation.scorer import Reader
+from longcarry.launch.evaluation.scorer import Scorer
 
 HEADLINE = """{tokens:,} tokens: loss {loss:.4f}, perplexity {perplexity:.2f}, {bits_per_byte:.4f} bits a byte
 memory gain: {memory_gain:+.4f} nats a token, lost if the recurrent states are cleared once a window
@@ -72,9 +72,9 @@ class Report(NamedTuple):
 
 
 def evaluate(
-    reader: Reader, sets: Mapping[str, Corpus], tokenizer: Tokenizer, limit: int | None, distances: Sequence[int]
+    scorer: Scorer, sets: Mapping[str, Corpus], tokenizer: Tokenizer, limit: int | None, distances: Sequence[int]
 ) -> Report:
     """All ranks must call it together."""
     sizes = token_bytes(tokenizer)
-    measured = {name: measure(reader, corpus, sizes, limit) for name, corpus in sets.items()}
-    return Report(measured, [probe(reader, Recall(tokenizer), distance) for distance in sorted(set(distances))])
+    measured = {name: measure(scorer, corpus, sizes, limit) for name, corpus in sets.items()}
+    return Report(measured, [probe(scorer, Recall(tokenizer), distance) for distance in sorted(set(distances))])

@@ -14,7 +14,7 @@ from longcarry.model.decoder import Output
 from longcarry.model.state import State
 
 
-class Reader(NamedTuple):
+class Scorer(NamedTuple):
     forward: Callable[..., Output]  # of a MicroBatch, a State, and `Decoder.forward`'s options
     zero_state: Callable[[], State]
     model: ModelConfig

@@ -18,7 +18,7 @@ from longcarry.data.shards.sources import open_source
 from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
 from longcarry.launch.evaluation.recall import TRIALS
 from longcarry.launch.evaluation.report import Report, evaluate
-from longcarry.launch.evaluation.scorer import Reader
+from longcarry.launch.evaluation.scorer import Scorer
 from longcarry.launch.pairing import check_model_reads, check_spelling, check_stated_tokenizer, follow_model
 from longcarry.launch.runtime.kernel_choice import checked_kernels, fastest
 from longcarry.launch.runtime.ranks import Ranks
@@ -36,10 +36,10 @@ LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole co
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     saved, on_gpu = _same_on_all(options.model, ranks), ranks.device.type == "cuda"
     config = saved.model
-    corpus = ranks.first_says(lambda: _checked_corpus(options, saved))
+    corpus = ranks.on_rank_zero(lambda: _checked_corpus(options, saved))
     tokenizer = corpus.load_tokenizer()
     distances = _distances(options, config.window, tokenizer, ranks)
-    out = ranks.first_says(lambda: _folder(options.out, Path(options.model).absolute().name))
+    out = ranks.on_rank_zero(lambda: _folder(options.out, Path(options.model).absolute().name))
     dtype = DTYPES[options.precision or ("bf16" if on_gpu else "fp32")]
     held_whole = config.window <= LONGEST_HELD_WHOLE  # a window that grows has the portable attention
     name = fastest(config, ranks.device) if on_gpu or held_whole else "portable"
@@ -62,12 +62,12 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
             write_whole(out / "eval.json", json.dumps(what | report.record(), indent=1).encode())
             ranks.say(f"{table}\n")
 
-    reader = Reader(forward, zero_state, config, ranks, layout, options.lanes, options.chunk)
-    report = evaluate(reader, {"": corpus}, tokenizer, options.tokens, [])
+    scorer = Scorer(forward, zero_state, config, ranks, layout, options.lanes, options.chunk)
+    report = evaluate(scorer, {"": corpus}, tokenizer, options.tokens, [])
     publish(report, report.table())  # now, since the probe may take far longer
     if distances:
         ranks.say(f"probing recall, in about {TRIALS * sum(set(distances)):,} tokens")
-        report = report._replace(recall=evaluate(reader, {}, tokenizer, None, distances).recall)
+        report = report._replace(recall=evaluate(scorer, {}, tokenizer, None, distances).recall)
         publish(report, report.recall_table())
     ranks.say(f"wrote {out}/eval.json and eval.png")
 
@@ -107,7 +107,7 @@ def _distances(options: Namespace, window: int, tokenizer: Tokenizer, ranks: Ran
 
 def _same_on_all(path: str, ranks: Ranks) -> Saved:
     """A run that is still training may save between one rank's look and another's."""
-    checkpoint = ranks.first_says(lambda: find_model(path).checkpoint)
+    checkpoint = ranks.on_rank_zero(lambda: find_model(path).checkpoint)
     return find_model(str(checkpoint.path) if checkpoint else path)
 
 

@@ -8,13 +8,13 @@ from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.launch.evaluation.report import evaluate
-from longcarry.launch.evaluation.scorer import Reader
+from longcarry.launch.evaluation.scorer import Scorer
 from longcarry.launch.monitoring import throughput
 from longcarry.launch.monitoring.memory_health import vitals
 from longcarry.launch.monitoring.samples import continuation
 from longcarry.launch.monitoring.sinks import Metrics
 from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.state import Progress
+from longcarry.launch.trainer.state import TrainState
 
 
 class Monitor(NamedTuple):
@@ -25,7 +25,7 @@ class Monitor(NamedTuple):
     metrics: Metrics | None  # the first rank's
 
     def log(
-        self, engine: Engine, progress: Progress, values: dict[str, float], seconds: float, waited: float, last: bool
+        self, engine: Engine, progress: TrainState, values: dict[str, float], seconds: float, waited: float, last: bool
     ) -> None:
         """All ranks must call it together. `last` marks the end of a stage."""
         step = progress.step
@@ -47,10 +47,10 @@ class Monitor(NamedTuple):
     def _evaluate(self, engine: Engine, step: int) -> dict[str, float]:
         config, ranks = engine.config, engine.ranks
         data, wanted = config.data, config.eval
-        reader = Reader(engine.forward, engine.zero_state, config.model, ranks, self.layout, data.lanes, data.chunk)
+        scorer = Scorer(engine.forward, engine.zero_state, config.model, ranks, self.layout, data.lanes, data.chunk)
         if not (self.held_out or wanted.recall):
             return {}
-        report = evaluate(reader, self.held_out, self.tokenizer, wanted.tokens, wanted.recall)
+        report = evaluate(scorer, self.held_out, self.tokenizer, wanted.tokens, wanted.recall)
         if self.metrics and wanted.pictures:
             self.metrics.picture(step, "held_out", report.picture())
         return report.metrics()
@@ -61,10 +61,12 @@ class Monitor(NamedTuple):
             if self.metrics:
                 self.metrics.text(step, f"samples/{number}", text)
 
-    def _by_source(self, engine: Engine, progress: Progress) -> dict[str, float]:
+    def _by_source(self, engine: Engine, progress: TrainState) -> dict[str, float]:
         parts, cursors = self.mixture.parts, progress.cursors.values()
         values: dict[str, float] = {"dealing": dealing.VERSION}  # so that `inspect` can replay the step
-        taken = engine.ranks.total([sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))])
+        taken = engine.ranks.all_reduce_sum(
+            [sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))]
+        )
         for (name, corpus, _), tokens in zip(parts, taken.tolist(), strict=True):
             values |= {f"data/tokens/{name}": int(tokens), f"data/epochs/{name}": tokens / corpus.manifest.tokens}
         return values
@@ -73,7 +75,7 @@ class Monitor(NamedTuple):
 def _speed(engine: Engine, step: int, seconds: float, waited: float, attended_keys: float) -> dict[str, float]:
     """The slowest and fullest rank's figures."""
     config, ranks = engine.config, engine.ranks
-    seconds, waited, memory = ranks.largest([seconds, waited, throughput.peak_memory(ranks.device)]).tolist()
+    seconds, waited, memory = ranks.all_reduce_max([seconds, waited, throughput.peak_memory(ranks.device)]).tolist()
     rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
     speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
     if peak := throughput.peak_flops(config, ranks.device):

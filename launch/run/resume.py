@@ -36,7 +36,7 @@ class Team(Protocol):
 
     def gather(self, value: Any) -> list[Any]: ...
 
-    def first_says[T](self, function: Callable[[], T]) -> T: ...
+    def on_rank_zero[T](self, function: Callable[[], T]) -> T: ...
 
 
 class Alone:
@@ -52,20 +52,20 @@ class Alone:
     def gather(self, value: Any) -> list[Any]:
         return [value]
 
-    def first_says[T](self, function: Callable[[], T]) -> T:
+    def on_rank_zero[T](self, function: Callable[[], T]) -> T:
         return function()
 
 
 def find_checkpoint(config: Config, team: Team) -> Checkpoint | None:
     """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
     origin = config.run_folder
-    if not team.first_says(lambda: by_step(origin / "checkpoints")):
+    if not team.on_rank_zero(lambda: by_step(origin / "checkpoints")):
         if config.checkpoint.branch_from is None:
             return None
         origin = Path(config.checkpoint.branch_from).expanduser().absolute()
     passed_over: list[Path] = []
     # Listed anew each time, as a run that is branched from may go on saving and pruning.
-    while path := team.first_says(lambda: _newest(origin, passed_over)):
+    while path := team.on_rank_zero(lambda: _newest(origin, passed_over)):
         fault = None
         try:
             checkpoint = read_checkpoint(path)

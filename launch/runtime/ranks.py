@@ -19,7 +19,7 @@ from longcarry.launch.monitoring.throughput import keep_freed_memory
 from longcarry.launch.runtime.console import say
 from longcarry.launch.runtime.environment import node_name
 from longcarry.launch.runtime.gpus import cuda_fault
-from longcarry.launch.runtime.watchdog import Watch
+from longcarry.launch.runtime.watchdog import Watchdog
 
 
 class Ranks(NamedTuple):
@@ -27,32 +27,35 @@ class Ranks(NamedTuple):
     size: int
     device: torch.device
     store: dist.Store
-    watch: Watch
+    watchdog: Watchdog
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
 
     def beat(self) -> None:
-        self.watch.beat()
+        self.watchdog.beat()
 
     def say(self, line: str) -> None:
         if self.is_first:
             say(line)
 
-    def total(self, value: Tensor | np.ndarray | float | list[float], op: Any = dist.ReduceOp.SUM) -> Tensor:
+    def all_reduce_sum(self, value: Tensor | np.ndarray | float | list[float]) -> Tensor:
+        return self._all_reduce(value, dist.ReduceOp.SUM)
+
+    def _all_reduce(self, value: Tensor | np.ndarray | float | list[float], op: Any) -> Tensor:
         """The sum over all ranks, in fp64. It stays on the device, so the host does not wait for it."""
         total = torch.as_tensor(value, dtype=torch.float64).to(self.device, non_blocking=True, copy=True)
         dist.all_reduce(total, op)
-        self.watch.beat()
+        self.watchdog.beat()
         return total
 
-    def largest(self, value: Tensor | float | list[float]) -> Tensor:
-        return self.total(value, dist.ReduceOp.MAX)
+    def all_reduce_max(self, value: Tensor | float | list[float]) -> Tensor:
+        return self._all_reduce(value, dist.ReduceOp.MAX)
 
     def upload(self, array: np.ndarray | Tensor) -> Tensor:
         """Through pinned memory, so that the host does not wait for the work that is already queued."""
-        self.watch.beat()
+        self.watchdog.beat()
         if isinstance(array, Tensor):
             return array.to(self.device)
         tensor = torch.from_numpy(array)
@@ -76,7 +79,7 @@ class Ranks(NamedTuple):
         """As `gather`, under names that tell a user where each rank runs."""
         return dict(self.gather((f"rank {self.rank} ({node_name()})", value)))
 
-    def first_says[T](self, function: Callable[[], T]) -> T:
+    def on_rank_zero[T](self, function: Callable[[], T]) -> T:
         """Only the first rank calls `function`. Every rank gets its result, or its `UserError`."""
         outcome: list[Any] = [None]
         try:
@@ -84,22 +87,23 @@ class Ranks(NamedTuple):
         except UserError as error:
             outcome = [error]
         dist.broadcast_object_list(outcome)
-        self.watch.beat()
+        self.watchdog.beat()
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
 
     def wait(self) -> None:
-        self.total(0).item()
+        self.all_reduce_sum(0).item()
 
 
 @contextmanager
-def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
+def join(watchdog: Watchdog, chatter: bool = False) -> Iterator[Ranks]:
     """Join the ranks that `launch.environment` has found."""
     if chatter:
         for log in (deepspeed.logger, *deepspeed.logger.handlers):
             log.setLevel(logging.INFO)
-    patience = timedelta(seconds=2 * watch.hang_seconds + 60)  # so that the watch, which shows stacks, comes first
+    # Long enough that the watchdog, which shows stacks, comes first.
+    patience = timedelta(seconds=2 * watchdog.hang_seconds + 60)
     store, rank, size = _meet(patience)
     _require_the_gpus_given(store, rank, size)
     accelerator = get_accelerator()
@@ -117,7 +121,7 @@ def join(watch: Watch, chatter: bool = False) -> Iterator[Ranks]:
     bound = device if device.type == "cuda" and size > 1 else None  # as DeepSpeed itself would
     dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size, device_id=bound)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=chatter, timeout=patience)
-    ranks = Ranks(rank, size, device, store, watch)
+    ranks = Ranks(rank, size, device, store, watchdog)
     yield ranks
     # Not after an exception: the other ranks may be inside a collective, and the launcher will end them.
     ranks.wait()

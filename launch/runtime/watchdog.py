@@ -21,7 +21,7 @@ SECONDS_FOR_OTHER_STACKS = 5
 SECONDS_AFTER_A_SIBLINGS_DEATH = 20  # enough for the saver to finish what it can
 
 
-class Watch:
+class Watchdog:
     def __init__(self, rank: int, hang_minutes: float) -> None:
         """Takes over the process's signals, so build it once, on the main thread, and early."""
         self.rank, self.hang_seconds = rank, 60 * hang_minutes
@@ -37,7 +37,7 @@ class Watch:
             if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
                 continue  # under nohup
             signal.signal(number, lambda *_: None)  # Python runs a handler only when the main thread is free
-        threading.Thread(target=self._watch, name="watch", daemon=True).start()
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def beat(self) -> None:
         self._idle = 0.0

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from longcarry.configs.errors import UserError
-from longcarry.data.loader.layout import Layout, deal
+from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.launch.plan import carried_state
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer.engine import Engine
@@ -24,16 +24,16 @@ def fit(engine: Engine) -> Layout:
     """
     config, ranks = engine.config, engine.ranks
     most = -(-config.data.lanes // ranks.size)
-    dealt = (deal(config.data.lanes, rows, ranks.rank, ranks.size) for rows in range(1, most + 1))
+    dealt = (assign_lanes(config.data.lanes, rows, ranks.rank, ranks.size) for rows in range(1, most + 1))
     layouts = {one.rows: one for one in dealt if len(one.groups) * one.rows <= (1 + MOST_FILLER) * most}
     limit = memory_limit(config.train.memory_gib, ranks)
     while True:
         engine.backward(engine.filler_loss())  # every later pass of a step runs beside its gradients
         resting = _at_rest(ranks.device)
-        engine.rehearse()
+        engine.dry_step()
         by_row = (_peak(ranks.device) - resting) / engine.rows
         needs = {rows: resting + rows * by_row + carried_state(config, one) for rows, one in layouts.items()}
-        shares = dict(zip(needs, ranks.largest([need / limit for need in needs.values()]).tolist(), strict=True))
+        shares = dict(zip(needs, ranks.all_reduce_max([need / limit for need in needs.values()]).tolist(), strict=True))
         if engine.rows == 1 and shares[1] > 1:
             raise UserError(
                 f"train.micro_batch=auto: one lane at a time takes {shares[1]:.0%} of a rank's memory; "

@@ -101,7 +101,7 @@ class Engine:
 
     def call(self, *inputs: Any, **options: bool) -> Output:
         """As `Decoder.forward`. Under ZeRO-3, all ranks must call it together."""
-        self.ranks.watch.beat()
+        self.ranks.watchdog.beat()
         with self._without_waits():
             return self._deepspeed(*inputs, **options)
 
@@ -164,13 +164,13 @@ class Engine:
         and compiles every graph and meets any lack of memory before the run has cost anything."""
         for name, shape in self.shapes.items():
             self.put(name, "weight", weight_of(name, shape))
-        self.rehearse()
+        self.dry_step()
         if self.config.evaluates:
             with torch.no_grad():
                 self.forward(self.filler(), self.zero_state(), by_token=True)
         self.updates = {group: updates[group] if updates and count else 0 for group, count in self.updates.items()}
 
-    def rehearse(self) -> None:
+    def dry_step(self) -> None:
         """A step on filler at a rate of 0, with each kind of pass that the run's steps have. It changes no weight."""
         chunks = [self.filler() for _ in range(min(2, self.config.data.chunks_per_step))]
         carry.PROCEDURES[self.config.train.carry](self, chunks, self.zero_state(), carry.summed_loss)
@@ -185,7 +185,7 @@ class Engine:
         vars(self).clear()
         gc.collect()
 
-    def spoil(self) -> None:
+    def discard_gradients(self) -> None:
         """Have the next `step` drop the gradient. A NaN is the one way to do that which every ZeRO stage knows."""
         self.backward(self.filler_loss() * math.nan)
 
@@ -205,7 +205,7 @@ class Engine:
 
     def get(self, name: str, slot: str) -> Tensor:
         """A parameter's fp32 "weight" or one of its `MOMENTS`, whole. All ranks must call it together."""
-        self.ranks.watch.beat()
+        self.ranks.watchdog.beat()
         if not self.parameters[name].requires_grad:
             return self.ranks.broadcast(self._keeper(name), self._frozen.get(name), self.shapes[name], torch.float32)
         if slot == "weight":
@@ -214,7 +214,7 @@ class Engine:
 
     def put(self, name: str, slot: str, value: Tensor) -> None:
         """Keep this rank's part of a whole tensor. Moments must come after `begin`, whose step decays them."""
-        self.ranks.watch.beat()
+        self.ranks.watchdog.beat()
         weight: Any = self.parameters[name]
         if not weight.requires_grad:
             with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):

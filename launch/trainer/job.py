@@ -8,7 +8,7 @@ from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
-from longcarry.data.loader.layout import Layout, deal
+from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.launch.checkpoint.divergence import Streak
 from longcarry.launch.checkpoint.format import folder_name
@@ -40,15 +40,15 @@ def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
     with ExitStack() as stack:
         _hold(run_dir, ranks, stack)
         given = config
-        config = ranks.first_says(lambda: with_held_out(given))
-        mixture, held_out = ranks.first_says(lambda: open_corpora(config, run_dir))
+        config = ranks.on_rank_zero(lambda: with_held_out(given))
+        mixture, held_out = ranks.on_rank_zero(lambda: open_corpora(config, run_dir))
         checkpoint = find_checkpoint(config, ranks)
-        verdict = ranks.first_says(partial(judge, given, mixture, checkpoint, amend))
+        verdict = ranks.on_rank_zero(partial(judge, given, mixture, checkpoint, amend))
         if verdict.history is None:
             ranks.say("\n".join(verdict.lines))
             return 0
         step = verdict.history[-1].step
-        ranks.first_says(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
+        ranks.on_rank_zero(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
         execution = choose_execution(config, ranks)
         tokenizer = mixture.parts[0].corpus.load_tokenizer()
         engine, layout = _engine(config, execution, ranks, frozen=step < config.train.frozen_steps)
@@ -62,7 +62,7 @@ def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
             _record_start(run_dir, verdict, tokenizer_to_keep(config.model, tokenizer, checkpoint))
             metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
         del checkpoint  # so that its run can prune it
-        stack.enter_context(ranks.watch.guard())
+        stack.enter_context(ranks.watchdog.guard())
         monitor = Monitor(mixture, held_out, tokenizer, layout, metrics)
         streak = Streak(skipped=non_finite, non_finite=non_finite)
         run = Run(engine, layout, mixture, verdict.schedules, progress, streak, saver, monitor)
@@ -83,7 +83,7 @@ def _hold(run_dir: Path, ranks: Ranks, stack: ExitStack) -> None:
     def hold() -> None:
         stack.enter_context(run_folder.hold(run_dir))
 
-    ranks.first_says(hold)
+    ranks.on_rank_zero(hold)
     if not all(ranks.gather((run_dir / run_folder.LOCK).exists())):
         raise UserError(f"run_dir {run_dir} must be on a file system that every node shares")
 
@@ -118,7 +118,7 @@ def _thawed(run: Run, execution: Execution) -> Run:
 
 
 def _engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
-    layout = deal(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
+    layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
     if config.train.micro_batch == "auto":
         with closing(Engine(config, execution, layout.rows, ranks, frozen)) as trial:
             layout = fit(trial)

@@ -21,7 +21,7 @@ from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.schedule import Schedules
-from longcarry.launch.trainer.state import Progress, snapshot
+from longcarry.launch.trainer.state import TrainState, snapshot
 from longcarry.launch.trainer.step import take_step
 
 STOP_FILE = "STOP"
@@ -33,7 +33,7 @@ class Run:
     layout: Layout
     mixture: Mixture
     schedules: Schedules
-    progress: Progress
+    progress: TrainState
     streak: Streak
     saver: Saver
     monitor: Monitor
@@ -63,7 +63,9 @@ class Run:
             if not self.streak.skipped:
                 self.saver.prune()
 
-            stop, overdue = map(int, engine.ranks.largest([self._stop_request(), self.saver.is_overdue()]).tolist())
+            stop, overdue = map(
+                int, engine.ranks.all_reduce_max([self._stop_request(), self.saver.is_overdue()]).tolist()
+            )
             if stop or last or overdue or step % config.checkpoint.every == 0 or config.checkpoint.is_milestone(step):
                 self._save()
             if stop or last:
@@ -76,7 +78,7 @@ class Run:
             self.saver.prune()  # no step follows to prove the last weights
         self.saver.wait()
         if stop or is_finished:
-            self.engine.ranks.first_says(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
+            self.engine.ranks.on_rank_zero(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
         if is_finished and self.streak.non_finite:
             self._give_up()
 
@@ -88,7 +90,7 @@ class Run:
             return diverged(*place)
 
         self.saver.wait()
-        raise self.engine.ranks.first_says(keep_the_way_back)
+        raise self.engine.ranks.on_rank_zero(keep_the_way_back)
 
     def _profiled(self, step: int) -> AbstractContextManager[object]:
         if not (self.engine.ranks.is_first and step in self.engine.config.train.profile):
@@ -102,7 +104,7 @@ class Run:
 
     def _stop_request(self) -> int:
         ranks = self.engine.ranks
-        return ranks.watch.stop or (PLANNED if ranks.is_first and (self.folder / STOP_FILE).exists() else 0)
+        return ranks.watchdog.stop or (PLANNED if ranks.is_first and (self.folder / STOP_FILE).exists() else 0)
 
     def _save(self) -> None:
         config, progress = self.engine.config, self.progress

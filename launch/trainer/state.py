@@ -20,7 +20,7 @@ Files = dict[str, dict[str, Tensor]]
 
 
 @dataclass
-class Progress:
+class TrainState:
     """One rank's share of all that is not in the engine."""
 
     states: list[State]  # by group of lanes
@@ -31,7 +31,7 @@ class Progress:
     branched_from: str | None = None
 
 
-def snapshot(engine: Engine, layout: Layout, progress: Progress) -> Files:
+def snapshot(engine: Engine, layout: Layout, progress: TrainState) -> Files:
     """The files that this rank is to write, copied to host memory. All ranks must call it together."""
     files: Files = {}
     loads = [0] * engine.ranks.size
@@ -54,9 +54,9 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoint | None) -> Progress:
+def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoint | None) -> TrainState:
     """Set up the engine, from a checkpoint or from the seed. Files are mapped, so a rank reads only its own part."""
-    config, progress = engine.config, Progress([engine.zero_state() for _ in layout.groups])
+    config, progress = engine.config, TrainState([engine.zero_state() for _ in layout.groups])
     if checkpoint is None:
         engine.begin(first_weights(config.model, config.seed))
         return progress

@@ -10,7 +10,7 @@ from longcarry.data.loader.layout import Layout
 from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.passes import GroupPasses, take_passes
 from longcarry.launch.trainer.schedule import Schedules, learning_rates
-from longcarry.launch.trainer.state import Progress
+from longcarry.launch.trainer.state import TrainState
 
 REMEMBERED_LOSSES = 128
 LOSSES_TO_JUDGE_BY = 16
@@ -21,7 +21,7 @@ def take_step(
     layout: Layout,
     batch: Batch,
     schedules: Schedules,
-    progress: Progress,
+    progress: TrainState,
     passes: GroupPasses = take_passes,
 ) -> dict[str, float]:
     """Advance the weights and `progress`. Returns the step's measurements."""
@@ -31,7 +31,7 @@ def take_step(
         can_judge = len(recent) >= LOSSES_TO_JUDGE_BY
         values["spike"] = int(can_judge and values["loss"] > fmean(recent) + deviations * stdev(recent))
     if values.get("spike"):
-        engine.spoil()
+        engine.discard_gradients()
     rates = learning_rates(schedules, progress.step + 1)
     grad_norm = engine.step(rates)
     if skipped := not math.isfinite(grad_norm):
@@ -47,11 +47,11 @@ def take_step(
 
 
 def _accumulate(
-    engine: Engine, layout: Layout, batch: Batch, progress: Progress, passes: GroupPasses
+    engine: Engine, layout: Layout, batch: Batch, progress: TrainState, passes: GroupPasses
 ) -> dict[str, float]:
     """Sums stay on the device until the last pass, so the host never waits for a micro-batch."""
     ranks, data = engine.ranks, engine.config.data
-    targets = ranks.total(sum(int((micro.targets >= 0).sum()) for chunks in batch.groups for micro in chunks))
+    targets = ranks.all_reduce_sum(sum(int((micro.targets >= 0).sum()) for chunks in batch.groups for micro in chunks))
     targets = targets.clamp(min=1).float()
     losses = []
     measured = []
@@ -62,4 +62,6 @@ def _accumulate(
         measured.append(outcome.statistics[:, :, : len(lanes)].flatten(1))  # without filler rows
     loss = torch.cat(losses).double().sum() / targets
     means = torch.cat(measured, 1).double().sum(1) / (data.lanes * len(batch.groups[0]))
-    return dict(zip(["loss", *outcome.names], ranks.total(torch.cat([loss[None], means])).tolist(), strict=True))
+    return dict(
+        zip(["loss", *outcome.names], ranks.all_reduce_sum(torch.cat([loss[None], means])).tolist(), strict=True)
+    )

@@ -8,7 +8,7 @@ import pytest
 
 from longcarry.configs.data import DataConfig, Source
 from longcarry.data.loader.batches import batches
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.sources import open_source
@@ -87,5 +87,5 @@ def contents(folder):
 def steps(corpus, count, cursors=None):
     """The tokens, starts and targets of two lanes by step, and the cursors after the last."""
     data = DataConfig(train="-", lanes=2, chunk=50)
-    taken = list(islice(batches(Mixture.of(corpus), data, 0, deal(2, 2, 0, 1), cursors or {}), count))
+    taken = list(islice(batches(Mixture.of(corpus), data, 0, assign_lanes(2, 2, 0, 1), cursors or {}), count))
     return [np.stack(batch.groups[0][0]).tolist() for batch in taken], taken[-1].cursors

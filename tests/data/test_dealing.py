@@ -15,7 +15,7 @@ from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import pack
 from longcarry.data.loader.dealing import InTurn, for_training
 from longcarry.data.loader.lanes import MASKED, Lane
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.repeats import repeats
 from longcarry.data.shards import long_documents
@@ -77,7 +77,7 @@ def test_the_calculated_repeats_are_the_true_ones(lengths, epochs):
 
 def test_the_plan_tells_when_the_corpus_is_too_small_for_the_lanes():
     config = load_config("tiny", ["train.steps=1", "data.chunk=50"])
-    plan = summary(config, deal(8, 8, 0, 1), 1, "cpu", mixed((outline([400], 8), 1.0)))
+    plan = summary(config, assign_lanes(8, 8, 0, 1), 1, "cpu", mixed((outline([400], 8), 1.0)))
     assert "1 epochs of 400 tokens, so 88% are repeats" in plan  # all eight read the same 50
 
 

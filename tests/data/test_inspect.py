@@ -13,7 +13,7 @@ from safetensors.numpy import save
 from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import batches, pack
 from longcarry.data.loader.lanes import Lane
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.replay import FirstVersionLane
 from longcarry.launch.checkpoint.format import RECORD, Record, folder_name, lane_file
 from longcarry.launch.checkpoint.stream import stream_of
@@ -81,7 +81,7 @@ def config(tmp_path, ours):
 @pytest.mark.parametrize("step", [1, 3, 40])
 def test_a_steps_text_is_the_trainers_batch(config, inspect, tmp_path, step):
     loaded = load_config(str(config))
-    stream = batches(open_corpora(loaded, tmp_path)[0], loaded.data, loaded.seed, deal(3, 3, 0, 1), {})
+    stream = batches(open_corpora(loaded, tmp_path)[0], loaded.data, loaded.seed, assign_lanes(3, 3, 0, 1), {})
     (chunks,) = next(islice(stream, step - 1, None)).groups
     for lane in range(3):
         expected = "".join(

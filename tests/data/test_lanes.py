@@ -13,7 +13,7 @@ from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import batches, pack
 from longcarry.data.loader.lanes import MASKED, Lane, Place
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture, Part
 from longcarry.data.loader.replay import FirstVersionLane
 from longcarry.data.loader.shuffle import permutation, shuffled
@@ -74,7 +74,7 @@ def test_a_lanes_chunks_are_the_same_on_any_layout(corpus_of, ranks, micro_batch
 
     def by_lane(ranks, micro_batch):
         seen, passes = {}, set()
-        for layout in (deal(data.lanes, micro_batch, rank, ranks) for rank in range(ranks)):
+        for layout in (assign_lanes(data.lanes, micro_batch, rank, ranks) for rank in range(ranks)):
             passes.add((len(layout.groups), layout.rows))
             for batch in islice(batches(corpus, data, 0, layout, {}), 12):
                 for lanes, chunks in zip(layout.groups, batch.groups, strict=True):
@@ -98,7 +98,7 @@ def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, 
     assert len(corpus.manifest.shards) == shards
 
     def first_step(rank, ranks):
-        return next(batches(mixture, data, 0, deal(data.lanes, data.lanes, rank, ranks), {})).groups[0][0]
+        return next(batches(mixture, data, 0, assign_lanes(data.lanes, data.lanes, rank, ranks), {})).groups[0][0]
 
     assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
     dealt = []
@@ -196,7 +196,7 @@ def test_the_order_that_saved_cursors_point_into_never_changes(corpus_of, kind, 
 
 def test_more_ranks_than_lanes_is_refused():
     with pytest.raises(UserError, match=r"at most 4 ranks, or data\.lanes=5 or more"):
-        deal(4, 1, 0, 5)
+        assign_lanes(4, 1, 0, 5)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])

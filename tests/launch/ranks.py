@@ -93,9 +93,9 @@ def wait_until(condition, seconds, what):
 
 def _joined(function, *arguments):
     from longcarry.launch.runtime.ranks import join
-    from longcarry.launch.runtime.watchdog import Watch
+    from longcarry.launch.runtime.watchdog import Watchdog
 
-    with join(Watch(int(os.environ["RANK"]), hang_minutes=5)) as ranks:
+    with join(Watchdog(int(os.environ["RANK"]), hang_minutes=5)) as ranks:
         return function(ranks, *arguments)
 
 

@@ -10,7 +10,7 @@ import torch
 from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import Batch, MicroBatch
 from longcarry.data.loader.lanes import MASKED
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer.schedule import schedules_of
 from longcarry.model.block import Execution
@@ -49,12 +49,12 @@ def random_rows(rows, chunk):
 
 
 def step_on(engine, rows, states):
-    from longcarry.launch.trainer.state import Progress
+    from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
-    layout = deal(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
+    layout = assign_lanes(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), progress := Progress(states))
+    values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), progress := TrainState(states))
     states[:] = progress.states
     return values
 
@@ -201,17 +201,17 @@ def graphs_after_the_rehearsal(ranks, config):
     from torch._dynamo.utils import counters
 
     from longcarry.launch.trainer.engine import Engine
-    from longcarry.launch.trainer.state import Progress
+    from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
     with torch.compiler.set_stance(force_backend="eager"):
         engine = Engine(config, Execution(compiled=True), 1, ranks)
         engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
         rehearsed = counters["stats"]["unique_graphs"]
-        batch, progress = Batch([[random_rows(1, 16) for _ in range(3)]], {}), Progress([engine.zero_state()])
+        batch, progress = Batch([[random_rows(1, 16) for _ in range(3)]], {}), TrainState([engine.zero_state()])
         coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
         with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
-            take_step(engine, deal(1, 1, 0, 1), batch, schedules_of(engine.config), progress)
+            take_step(engine, assign_lanes(1, 1, 0, 1), batch, schedules_of(engine.config), progress)
     return rehearsed, counters["stats"]["unique_graphs"], lost.call_count
 
 

@@ -6,11 +6,11 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import Batch, MicroBatch
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.trainer.schedule import schedules_of
-from longcarry.model.audit import enliven
+from longcarry.model.audit import randomise_weights
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -22,16 +22,16 @@ CHUNKS, CHUNK = 8, 5
 
 def gradients(ranks, config, weights, rows):
     from longcarry.launch.trainer.engine import Engine
-    from longcarry.launch.trainer.state import Progress
+    from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
-    layout = deal(2, 1, ranks.rank, ranks.size)
+    layout = assign_lanes(2, 1, ranks.rank, ranks.size)
     kernels = triton_kernels("cpu") if config.train.kernels else PORTABLE
     engine = Engine(config, Execution(kernels, False, config.train.activation_checkpointing), 1, ranks)
     engine.begin(lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
-    take_step(engine, layout, batch, schedules_of(config), progress := Progress([engine.zero_state()]))
+    take_step(engine, layout, batch, schedules_of(config), progress := TrainState([engine.zero_state()]))
     return {name: engine.get(name, "exp_avg") for name in weights}, progress.states[0].layers[1].c
 
 
@@ -52,7 +52,7 @@ def test_eight_chunks_give_the_uncut_gradient(config_file, options):
     )
     tokens, targets = np.random.default_rng(0).integers(257, size=(2, 2, CHUNKS * CHUNK))
     rows = MicroBatch(tokens, np.arange(CHUNKS * CHUNK) % np.array([[99], [17]]) == 0, targets)
-    model = enliven(Decoder(config.model))
+    model = randomise_weights(Decoder(config.model))
     weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     actual, c = on_ranks(2, gradients, config, weights, rows)[0]
     loss, state = summed_loss(model.double(), rows, State.zeros(config.model, 2, torch.float64))

@@ -193,8 +193,8 @@ def test_a_dropped_terminal_gives_a_checkpoint_and_under_nohup_ends_nothing(conf
 
 def test_under_deepspeed_a_dead_rank_ends_one_that_is_stuck():
     script = (
-        "import time; from longcarry.launch import watch; watch.SECONDS_AFTER_A_SIBLINGS_DEATH = 1\n"
-        "with watch.Watch(0, 30).guard(): print(flush=True); time.sleep(100)"
+        "import time; from longcarry.launch.runtime import watchdog; watchdog.SECONDS_AFTER_A_SIBLINGS_DEATH = 1\n"
+        "with watchdog.Watchdog(0, 30).guard(): print(flush=True); time.sleep(100)"
     )
     launcher = ["bash", "-c", 'sleep 100 & "$1" -c "$2" & read; kill %1; wait %2', "deepspeed", sys.executable, script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

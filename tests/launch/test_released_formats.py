@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save
 
 from longcarry.configs.load import load_config
-from longcarry.data.loader.layout import deal
+from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.checkpoint.format import RECORD, _checksum, lane_file, read_checkpoint
@@ -60,7 +60,7 @@ def one_file(tmp_path):
 
 def changed_by_restoring(ranks, config, checkpoint):
     """The names of the tensors that differ, in a checkpoint saved straight after that one is restored."""
-    layout = deal(5, 5, 0, 1)
+    layout = assign_lanes(5, 5, 0, 1)
     engine = Engine(config, Execution(), layout.rows, ranks, False)
     stream = stream_of(config, open_corpora(config, checkpoint)[0])
     files = snapshot(engine, layout, restore(engine, layout, stream, read_checkpoint(checkpoint)))
