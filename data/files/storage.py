@@ -4,11 +4,10 @@ import hashlib
 import io
 import json
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
@@ -115,36 +114,6 @@ def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator["io.B
         raise UserError(f"cannot read {file.path}: Truncated compressed stream") from None  # in pyarrow's words
     except (OSError, pyarrow.ArrowException, *compression.ERRORS) as error:
         raise UserError(f"cannot read {file.path}: {error}") from None
-
-
-def publish(written: Path, path: Path) -> None:
-    with written.open("rb") as file:
-        os.fsync(file.fileno())
-    written.replace(path)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears when it is whole. Several processes may write the same one at once."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        publish(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Those that `writing` had open when its process was killed."""
-    for path in folder.glob("." + "[0-9a-f]" * 32):
-        path.unlink(missing_ok=True)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    with writing(path) as file:
-        file.write(data)
 
 
 def digest(*identity: object) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from longcarry.data.files.storage import publish
+from longcarry.configs.files import move_into_place
 from longcarry.data.formats.records import BadRecord, Record, decode_ids, decode_text, without_outer_eos
 from longcarry.data.shards.manifest import TOKEN, Shard
 from longcarry.data.shards.token_files import IDS, require_known_ids
@@ -111,7 +111,7 @@ def write_pile(
             for ids in _shuffled(documents, scratch, f"{settings.seed}/{name}") if settings.shuffle else documents:
                 train.add(ids)
         for path in list(Path(scratch).iterdir()):
-            publish(path, folder / path.name)
+            move_into_place(path, folder / path.name)
     pile.train, pile.validation = train.shards, validation.shards
     return pile
 

@@ -18,7 +18,9 @@ import numpy as np
 from tqdm import tqdm
 
 from longcarry.configs.errors import UserError
-from longcarry.data.files.storage import File, digest, remove_partial_files, write_whole
+from longcarry.configs.files import remove_partial_files, write_atomically
+from longcarry.configs.output import names_in, require_empty
+from longcarry.data.files.storage import File, digest
 from longcarry.data.files.workers import Workers, worker_count
 from longcarry.data.formats.records import BadRecord, Record
 from longcarry.data.loader.shuffle import permutation
@@ -27,7 +29,7 @@ from longcarry.data.prepare.documents import records_to_shard
 from longcarry.data.prepare.inputs import identities
 from longcarry.data.prepare.shard_groups import Outcome, Pile, Settings, ids_of_records, write_pile
 from longcarry.data.shards.manifest import MANIFEST, UNFINISHED, Manifest, Shard
-from longcarry.data.shards.writer import NO_DOCUMENT, require_empty, write_manifest
+from longcarry.data.shards.writer import NO_DOCUMENT, write_manifest
 from longcarry.data.tokenizer import SETTINGS, SPEC, Tokenizer, from_files
 
 VALIDATION = "validation"
@@ -40,9 +42,9 @@ def claim(out: Path) -> None:
     """Refuse a folder that holds anything but this command's work."""
     # Other tasks may be at work, so things are looked for in the order in which they come and go.
     work = out / UNFINISHED
-    others, begun = _names_in(out) - {UNFINISHED}, _names_in(work)
+    others, begun = names_in(out) - {UNFINISHED}, names_in(work)
     if others:  # shards are moved there only from piles
-        is_ours = MARKER in begun and any("pile-0.json" in _names_in(work / name) for name in begun)
+        is_ours = MARKER in begun and any("pile-0.json" in names_in(work / name) for name in begun)
     else:
         is_ours = (MARKER in begun or not begun) and not (out.is_file() or work.is_file())
     if Manifest.find(out):
@@ -51,13 +53,6 @@ def claim(out: Path) -> None:
         require_empty(out)
     with suppress(FileNotFoundError):  # another task has finished, and is clearing up
         (work / MARKER).mkdir(parents=True, exist_ok=True)
-
-
-def _names_in(folder: Path) -> set[str]:
-    try:
-        return {path.name for path in folder.iterdir()}
-    except (FileNotFoundError, NotADirectoryError):
-        return set()
 
 
 def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: int) -> Tokenizer:
@@ -70,7 +65,7 @@ def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: in
         folder = out
     elif not (folder / SETTINGS).exists():
         for file, content in train_bpe(files, settings.field, settings.member, size).items():
-            write_whole(folder / file, content)
+            write_atomically(folder / file, content)
     return from_files(name, {file: (folder / file).read_bytes() for file in (SPEC, SETTINGS)})
 
 
@@ -150,7 +145,7 @@ class Job:
                 outcomes = self._outcomes(records, workers)
                 while not _is_whole(piles):
                     piles.append(write_pile(outcomes, folder, f"{part}-{len(piles)}", self.settings, self._on_bad))
-                    write_whole(folder / f"pile-{len(piles) - 1}.json", piles[-1].model_dump_json().encode())
+                    write_atomically(folder / f"pile-{len(piles) - 1}.json", piles[-1].model_dump_json().encode())
 
     def _records(self, part: int, bar: tqdm) -> Iterator[Record]:
         settings = self.settings

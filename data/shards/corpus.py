@@ -14,8 +14,9 @@ import numpy as np
 
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import write_atomically
 from longcarry.data.files.remote import CONNECTIONS
-from longcarry.data.files.storage import BLOCK, File, cache_folder, digest, read_range, read_whole, write_whole
+from longcarry.data.files.storage import BLOCK, File, cache_folder, digest, read_range, read_whole
 from longcarry.data.shards.long_documents import Document, LongDocument, read_once
 from longcarry.data.shards.manifest import CRC, END, OFFSET, TOKEN, Manifest, Shard
 from longcarry.data.tokenizer import Tokenizer, from_record
@@ -80,7 +81,7 @@ class Corpus:
             content = read_whole(url := f"{self.folder}/{shard.index}")
             if zlib.crc32(content[INDEX_HEADER:]) != shard.index_crc32:
                 raise UserError(f"{url} is damaged: it fails its CRC")
-            write_whole(copy, content)
+            write_atomically(copy, content)
         self.index(shard)
         if not self.is_remote and not Path(self.path_of(shard)).exists():
             raise UserError(f"{self.path_of(shard)} is missing")

@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from longcarry.configs.data import Source, is_url
 from longcarry.configs.errors import UserError
-from longcarry.data.files.storage import File, cache_folder, digest, read_range, write_whole, writing
+from longcarry.configs.files import atomic_file, write_atomically
+from longcarry.data.files.storage import File, cache_folder, digest, read_range
 from longcarry.data.files.workers import Workers, worker_count
 from longcarry.data.formats.printed import refuse_printed_ids
 from longcarry.data.formats.records import BadRecord, Record, decode, decode_ids, decode_text, without_outer_eos
@@ -196,7 +197,7 @@ def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> I
     """A compressed tar allows no ranged read, so its documents' members are copied out, end to end."""
     (tar, stem), columns, tokens, copied = task, array("q"), 0, 0
     counter, copy_path = _Counter(reading, tokenizer), stem.with_suffix(".members")
-    with writing(copy_path) if tar.compression else nullcontext() as copy:
+    with atomic_file(copy_path) if tar.compression else nullcontext() as copy:
         for *_, offset, record in documents_in(tar, reading.choice, reading.field):
             if not tokens and reading.is_text and not reading.is_stated:
                 refuse_printed_ids(decode_text(record, reading.field), record.where)
@@ -207,13 +208,13 @@ def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> I
                 copied += copy.write(record.data) if copy else 0
     index, index_path, shard = index_of(columns, ForeignCorpus.index_rows), stem.with_suffix(".index.npy"), None
     if tokens:
-        with writing(index_path) as file:
+        with atomic_file(index_path) as file:
             np.save(file, index)
         path, size = (str(copy_path), copied) if tar.compression else (tar.path, tar.size)
         counts = {"bytes": size, "documents": index.shape[1], "tokens": tokens}
         shard = Shard(file=path, index=str(index_path), index_crc32=zlib.crc32(index.data), **counts)
     indexed = Indexed(shard=shard, has_eos=counter.has_eos, unencodable=counter.unencodable)
-    write_whole(stem.with_suffix(".json"), indexed.model_dump_json().encode())
+    write_atomically(stem.with_suffix(".json"), indexed.model_dump_json().encode())
     return indexed
 
 

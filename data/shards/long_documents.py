@@ -11,7 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
-from longcarry.data.files.storage import BLOCK, read_range, write_whole, writing
+from longcarry.configs.files import atomic_file, write_atomically
+from longcarry.data.files.storage import BLOCK, read_range
 from longcarry.data.shards.manifest import TOKEN
 
 
@@ -91,7 +92,7 @@ def read_once(stem: Path, read: Callable[[], Document]) -> Document:
         document = read()
         if not isinstance(document, LongDocument):
             document = _copied(document, stem.with_suffix(".ids"))
-        write_whole(note, document.blocks.model_dump_json().encode())
+        write_atomically(note, document.blocks.model_dump_json().encode())
         return document
 
 
@@ -106,7 +107,7 @@ def _noted(note: Path) -> LongDocument | None:
 def _copied(ids: np.ndarray, path: Path) -> LongDocument:
     blocks = Blocks(path=str(path), offset=0, size=len(ids) * TOKEN.itemsize, width=BLOCK)
     width = BLOCK // TOKEN.itemsize
-    with writing(path) as file:
+    with atomic_file(path) as file:
         for begin in range(0, len(ids), width):
             data = ids[begin : begin + width].astype(TOKEN).tobytes()
             file.write(data)

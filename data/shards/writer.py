@@ -17,8 +17,9 @@ from typing import IO, Any
 import numpy as np
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.output import filling, not_empty
-from longcarry.data.files.storage import BLOCK, write_whole
+from longcarry.configs.files import write_atomically
+from longcarry.configs.output import filling
+from longcarry.data.files.storage import BLOCK
 from longcarry.data.shards.manifest import MANIFEST, TOKEN, Manifest, Shard
 from longcarry.data.tokenizer import Tokenizer, Unencodable
 
@@ -108,19 +109,14 @@ def _npy_header(count: int) -> bytes:
     return header.getvalue()
 
 
-def require_empty(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise not_empty(out)
-
-
 def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes: Any) -> Manifest:
     """Comes last: a folder with a manifest is complete."""
     for file, content in tokenizer.files.items():
-        write_whole(out / file, content)
+        write_atomically(out / file, content)
     checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
     fields = {"tokenizer": tokenizer.record, "tokenizer_crc32": checksums, "shards": shards}
     manifest = Manifest.model_validate(fields | notes)
-    write_whole(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
+    write_atomically(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
     return manifest
 
 

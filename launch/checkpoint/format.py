@@ -15,10 +15,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import lock
 from longcarry.configs.schema import ModelConfig
 from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.checkpoint.stream import Stream
-from longcarry.launch.runtime.files import lock
 from longcarry.launch.trainer.schedule import Schedules
 
 RECORD = "checkpoint.json"

@@ -14,6 +14,7 @@ from pathlib import Path
 import safetensors.torch
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import fsync, lock, write_durably
 from longcarry.configs.schema import CheckpointConfig
 from longcarry.launch.checkpoint.format import (
     KEEP,
@@ -25,7 +26,6 @@ from longcarry.launch.checkpoint.format import (
     folder_name,
     read_checkpoint,
 )
-from longcarry.launch.runtime.files import lock, sync_folder, write_durably
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer.state import Files
 
@@ -92,7 +92,7 @@ class Saver:
             crc32[file] = zlib.crc32(data)
             self.ranks.watchdog.beat()
         for part in PARTS:
-            sync_folder(partial / part)
+            fsync(partial / part)
         reports = [f"{self._job}/{record.step}/{rank}" for rank in range(self.ranks.size)]
         self.ranks.store.set(reports[self.ranks.rank], json.dumps(crc32))
         if self.ranks.is_first:
@@ -106,9 +106,9 @@ class Saver:
 
     def _publish(self, partial: Path, record: Record) -> None:
         write_durably(partial / RECORD, record.to_bytes())
-        sync_folder(partial)
+        fsync(partial)
         partial.rename(self.folder / folder_name(record.step))
-        sync_folder(self.folder)
+        fsync(self.folder)
 
     def _prune(self, last_save: Future[None]) -> None:
         last_save.result()  # a save that failed deletes nothing
@@ -121,7 +121,7 @@ class Saver:
 
 def keep_for_good(checkpoint: Path, reason: str) -> None:
     write_durably(checkpoint / KEEP, f"{reason}\n".encode())
-    sync_folder(checkpoint)
+    fsync(checkpoint)
 
 
 def _delete_unless_in_use(checkpoint: Path) -> None:

@@ -41,12 +41,12 @@ def task(text: str) -> tuple[int, int]:
 
 
 def run(options: argparse.Namespace) -> None:
+    from longcarry.configs.output import require_empty
     from longcarry.data.prepare.inputs import input_files, require_options_used
     from longcarry.data.prepare.shard_groups import Settings
     from longcarry.data.prepare.sharding import VALIDATION, Job, claim, trained_tokenizer
     from longcarry.data.shards.manifest import Manifest
     from longcarry.data.shards.survey import counts
-    from longcarry.data.shards.writer import require_empty
     from longcarry.data.tokenizer import load_tokenizer
 
     if options.eos and options.train_tokenizer:

@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from longcarry.launch.runtime.files import write_durably
+from longcarry.configs.files import write_durably
 from longcarry.launch.runtime.ranks import Ranks
 
 BYTES_A_RANK = 2**26

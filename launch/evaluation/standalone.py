@@ -9,7 +9,7 @@ from pathlib import Path
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
-from longcarry.data.files.storage import write_whole
+from longcarry.configs.files import write_atomically
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.layout import Layout
 from longcarry.data.prepare.recall import Recall
@@ -58,8 +58,8 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
             what = {"model": str(saved.checkpoint.path) if saved.checkpoint else options.model, "data": options.data}
             picture = io.BytesIO()
             report.picture().savefig(picture, format="png", dpi=150)
-            write_whole(out / "eval.png", picture.getvalue())
-            write_whole(out / "eval.json", json.dumps(what | report.record(), indent=1).encode())
+            write_atomically(out / "eval.png", picture.getvalue())
+            write_atomically(out / "eval.json", json.dumps(what | report.record(), indent=1).encode())
             ranks.say(f"{table}\n")
 
     scorer = Scorer(forward, zero_state, config, ranks, layout, options.lanes, options.chunk)

@@ -14,9 +14,9 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
+from longcarry.configs.files import write_atomically
 from longcarry.configs.load import METRICS
 from longcarry.launch.runtime.console import say
-from longcarry.launch.runtime.files import replace_durably
 
 SUPERSEDED = "metrics.superseded.jsonl"
 SECONDS_BETWEEN_LINES = 10
@@ -98,8 +98,8 @@ def supersede_after(run_dir: Path, step: int) -> None:
     if later:
         aside = run_dir / SUPERSEDED
         earlier = aside.read_bytes() if aside.exists() else b""
-        replace_durably(aside, earlier + b"".join(later))
-    replace_durably(path, b"".join(line for line in lines if _step_of(line) <= step))
+        write_atomically(aside, earlier + b"".join(later))
+    write_atomically(path, b"".join(line for line in lines if _step_of(line) <= step))
 
 
 def _step_of(line: bytes) -> float:

@@ -7,10 +7,10 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import write_atomically
 from longcarry.configs.load import HISTORY, RUN_CONFIG, is_run_config, load_config
 from longcarry.configs.schema import Config
 from longcarry.launch.checkpoint.stream import Stream
-from longcarry.launch.runtime.files import replace_durably
 
 
 class Start(BaseModel):
@@ -40,4 +40,4 @@ def read_history(run_dir: Path) -> list[Start]:
 
 def write_history(run_dir: Path, starts: list[Start]) -> None:
     lines = "".join(f"{start.model_dump_json()}\n" for start in starts)
-    replace_durably(run_dir / HISTORY, lines.encode())
+    write_atomically(run_dir / HISTORY, lines.encode())

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import write_atomically
 from longcarry.configs.schema import Config
 from longcarry.launch.checkpoint.divergence import require_sound
 from longcarry.launch.checkpoint.format import (
@@ -18,7 +19,6 @@ from longcarry.launch.checkpoint.format import (
     verify,
 )
 from longcarry.launch.runtime.console import say
-from longcarry.launch.runtime.files import replace_durably
 
 
 class Team(Protocol):
@@ -115,4 +115,4 @@ def limit_restarts(run_dir: Path, step: int, limit: int) -> None:
         raise UserError(
             f"restarted {restarts - on_arrival} times without getting past step {step} (train.max_restarts)"
         )
-    replace_durably(path, json.dumps({place: on_arrival}).encode())
+    write_atomically(path, json.dumps({place: on_arrival}).encode())

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import IO
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.files import lock, write_atomically
 from longcarry.configs.load import METRICS, RUN_CONFIG, dump_config, is_run_config
 from longcarry.configs.schema import Config
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.tokenizer.spec import FILES
 from longcarry.launch.runtime.console import say
-from longcarry.launch.runtime.files import absolute, lock, replace_durably
+from longcarry.launch.runtime.files import absolute
 
 LOCK = ".lock"
 TOKENIZER = "tokenizer"
@@ -58,18 +59,18 @@ def copy_own_config(run_dir: Path) -> None:
     """A config.yaml that the user wrote, in a folder that is about to become a run."""
     path = run_dir / RUN_CONFIG
     if path.exists() and not is_run_config(path):
-        replace_durably(run_dir / "config.as-given.yaml", path.read_bytes())
+        write_atomically(run_dir / "config.as-given.yaml", path.read_bytes())
 
 
 def write_config(config: Config) -> None:
-    replace_durably(config.run_folder / RUN_CONFIG, dump_config(resolved(config)).encode())
+    write_atomically(config.run_folder / RUN_CONFIG, dump_config(resolved(config)).encode())
 
 
 def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
     """So that an export needs neither the shards nor the hub."""
     for name, content in tokenizer.files.items():
         (run_dir / TOKENIZER).mkdir(exist_ok=True)
-        replace_durably(run_dir / TOKENIZER / name, content)
+        write_atomically(run_dir / TOKENIZER / name, content)
     for name in set(FILES) - set(tokenizer.files):  # of an earlier start that saved nothing
         (run_dir / TOKENIZER / name).unlink(missing_ok=True)
 
