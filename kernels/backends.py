@@ -35,8 +35,8 @@ PORTABLE = Kernels(
 
 def numba_kernels() -> Kernels:
     """For a CPU. They take a few seconds to compile."""
-    from longcarry.kernels.tokenwise.cpu import rms_norm, swiglu
-    from longcarry.kernels.window_attention.cpu import window_attention
+    from longcarry.kernels.tokenwise.numba_cpu import rms_norm, swiglu
+    from longcarry.kernels.window_attention.numba_cpu import window_attention
 
     return PORTABLE._replace(window_attention=window_attention, rms_norm=rms_norm, swiglu=swiglu)
 

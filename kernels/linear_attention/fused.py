@@ -6,9 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from longcarry.kernels.common.carry import carry
 from longcarry.kernels.common.triton_math import dot_block, has_warp_groups, launch
-from longcarry.kernels.linear_attention import tiles
+from longcarry.kernels.common.triton_state_passing import carry
+from longcarry.kernels.linear_attention import triton_kernels as tiles
 
 
 def _tile(q: Tensor) -> int:

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longcarry.kernels.common.carry import carry
 from longcarry.kernels.common.triton_math import exp, launch, reciprocal, tanh
+from longcarry.kernels.common.triton_state_passing import carry
 
 TILE = 32
 CHANNELS = 256

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from longcarry.kernels.checks import relative_error
-from longcarry.kernels.common.carry import carry
+from longcarry.kernels.common.triton_state_passing import carry
 from longcarry.kernels.linear_attention import fused as linear_attention
 from longcarry.kernels.scan import fused as scan
 from longcarry.model.audit import logits_in_chunks

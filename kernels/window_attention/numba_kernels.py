@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from longcarry.kernels.common.simd import ROWS, exp2, kernel, product
+from longcarry.kernels.common.numba_math import ROWS, exp2, kernel, product
 from longcarry.kernels.window_attention.operator import LOG2_E
 
 TILE = 64  # queries

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from longcarry.kernels import tokenwise
-from longcarry.kernels.common.simd import exp2, in_threads, kernel
+from longcarry.kernels.common.numba_math import exp2, in_threads, kernel
 
 LEAST = 2**16  # elements; fewer do not repay waking the threads
 SUMMING = {"contract", "reassoc"}  # so that a sum is taken in vectors

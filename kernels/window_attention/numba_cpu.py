@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longcarry.kernels.common.simd import LANES, ROWS, in_threads
-from longcarry.kernels.window_attention import blocks
+from longcarry.kernels.common.numba_math import LANES, ROWS, in_threads
+from longcarry.kernels.window_attention import numba_kernels as blocks
 from longcarry.kernels.window_attention.operator import LOG2_E, as_operator, score_scale
 
 
