@@ -1,57 +1,14 @@
-"""The equations of docs/model.md, one token at a time. Slow, plain, and sharing no code with the product."""
+"""The whole model as docs/model.md gives its equations, for one document and one token at a time.
+
+It is slow and plain, and it shares no code with what a run executes. Its softmax and its feature map are those of the
+kernels' reference versions. Throughout, `w` maps a parameter's name to its value.
+"""
 
 import torch
 import torch.nn.functional as F
 
-
-def cap(scores, softcap):
-    return scores if softcap is None else softcap * torch.tanh(scores / softcap)
-
-
-def phi(x):
-    return F.elu(x) + 1
-
-
-def for_each_query_head(x, heads):
-    return x.repeat_interleave(heads // x.shape[-2], -2)
-
-
-def gated_scan(inputs, bias, starts, state, surprise, weight):
-    (logits, values), states = inputs.chunk(2, -1), []
-    for t in range(logits.shape[1]):
-        gate = torch.sigmoid(logits[:, t] + bias + (0 if surprise is None else surprise[:, t, None] * weight))
-        state = (1 - gate) * torch.where(starts[:, t, None], 0, state) + gate * torch.tanh(values[:, t])
-        states.append(state)
-    return torch.stack(states, 1), state
-
-
-def linear_attention(q, k, v, starts, sums):
-    outs = []
-    for t in range(q.shape[1]):
-        value_and_one = F.pad(v[:, t], (0, 1), value=1)
-        sums = torch.where(starts[:, t, None, None, None], 0, sums) + value_and_one[..., None] * phi(k[:, t, :, None])
-        total = (sums.repeat_interleave(q.shape[2] // k.shape[2], 1) * phi(q[:, t, :, None])).sum(-1)
-        outs.append(total[..., :-1] / (total[..., -1:] + 1e-6))
-    return torch.stack(outs, 1), sums
-
-
-def attend(q, k, v, softcap):
-    """q [..., H, d] over the first dimension of k and v [n, ..., G, d]. Returns the output and the log-sum-exp."""
-    k, v = for_each_query_head(k, q.shape[-2]), for_each_query_head(v, q.shape[-2])
-    scores = cap((q * k).sum(-1) / q.shape[-1] ** 0.5, softcap)
-    return (scores.softmax(0)[..., None] * v).sum(0), scores.logsumexp(0)
-
-
-def depth_attention(q, kv, softcap):
-    return attend(q, *kv.unbind(3), softcap)[0]
-
-
-def window_attention(q, k, v, first, softcap):
-    carried, results = k.shape[1] - q.shape[1], []
-    for row, lows in enumerate(first.tolist()):
-        for t, low in enumerate(lows):
-            results.append(attend(q[row, t], k[row, low : carried + t + 1], v[row, low : carried + t + 1], softcap))
-    return tuple(torch.stack(part).unflatten(0, first.shape) for part in zip(*results, strict=True))
+from longcarry.kernels.common.reference import repeat_for_query_heads, softmax_attention
+from longcarry.kernels.linear_attention.reference import phi
 
 
 def rms(x, eps=1e-6):
@@ -59,6 +16,7 @@ def rms(x, eps=1e-6):
 
 
 def rotate(x, position, theta):
+    """RoPE, as a rotation of complex numbers."""
     half = x.shape[-1] // 2
     angle = position * theta ** (-torch.arange(half, dtype=torch.float64) / half)
     turned = torch.complex(x[..., :half], x[..., half:]) * torch.polar(torch.ones_like(angle), angle)
@@ -66,57 +24,96 @@ def rotate(x, position, theta):
 
 
 def under(prefix, weights):
+    """The weights whose names begin with `prefix`, named without it."""
     return {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
 
 
-def attention(config, w, x, history, sources):
-    """`history` holds the rotated key and the value of each earlier token of the document."""
-    p, heads, theta = len(history), config.num_attention_heads, config.rope_theta
-    q, k, v = (F.linear(x, w[f"{n}_proj.weight"], w.get(f"{n}_proj.bias")).view(-1, config.head_dim) for n in "qkv")
-    history.append((rotate(k, p, theta), v))
-    keys, values = (torch.stack(part) for part in zip(*history, strict=True))
-    q_hat, q_sink = rotate(q, p, theta), rotate(q, min(p, config.window + config.sinks - 1), theta)
-    seen = [j for j in range(p + 1) if j > p - config.window or j < config.sinks]
-    queries = torch.stack([q_hat if j > p - config.window else q_sink for j in seen])
-    out, w = attend(queries, keys[seen], values[seen], config.softcap)[0], w | under("moda.", w)
-    if "W_alpha" in w:
-        weights = (phi(q_hat) * phi(for_each_query_head(keys, heads))).sum(-1, keepdim=True)
-        lin = (weights * for_each_query_head(values, heads)).sum(0) / (weights.sum(0) + 1e-6)
-        alpha = torch.sigmoid(w["W_alpha"] @ x + w["b_alpha"])
-        out = out + (w["s_lin"] * (1 - alpha))[:, None] * (lin - out)
-    if "W_gamma" in w:
-        keys, values = (F.linear(torch.stack(sources), w[n]).unflatten(1, (-1, q.shape[1])) for n in ("W_dk", "W_dv"))
-        gamma = torch.sigmoid(w["W_gamma"] @ x + w["b_gamma"])
-        out = out + (w["s_depth"] * gamma)[:, None] * (attend(q, keys, values, config.softcap)[0] - out)
+def window_path(config, q, keys, values):
+    """Softmax attention of the newest token over its window and the sinks. `q` is not yet rotated."""
+    position = len(keys) - 1
+    oldest = position - config.window + 1
+    q_hat = rotate(q, position, config.rope_theta)
+    q_sink = rotate(q, min(position, config.window + config.sinks - 1), config.rope_theta)
+    visible = [j for j in range(position + 1) if j >= oldest or j < config.sinks]
+    queries = torch.stack([q_hat if j >= oldest else q_sink for j in visible])
+    out, _ = softmax_attention(queries, keys[visible], values[visible], config.softcap)
+    return out
+
+
+def linear_path(q_hat, keys, values):
+    heads = len(q_hat)
+    weights = (phi(q_hat) * phi(repeat_for_query_heads(keys, heads))).sum(-1, keepdim=True)
+    return (weights * repeat_for_query_heads(values, heads)).sum(0) / (weights.sum(0) + 1e-6)
+
+
+def depth_path(config, w, q, earlier_layers):
+    u = torch.stack(earlier_layers)
+    keys = F.linear(u, w["W_dk"]).unflatten(1, (-1, config.head_dim))
+    values = F.linear(u, w["W_dv"]).unflatten(1, (-1, config.head_dim))
+    out, _ = softmax_attention(q, keys, values, config.softcap)
+    return out
+
+
+def attention(config, w, x, history, earlier_layers):
+    """`history` holds the rotated key and the value of each earlier token of the document, and gains this token's."""
+
+    def project(name):
+        return F.linear(x, w[f"{name}_proj.weight"], w.get(f"{name}_proj.bias")).view(-1, config.head_dim)
+
+    position = len(history)
+    q = project("q")
+    history.append((rotate(project("k"), position, config.rope_theta), project("v")))
+    keys = torch.stack([key for key, _ in history])
+    values = torch.stack([value for _, value in history])
+    out = window_path(config, q, keys, values)
+
+    moda = under("moda.", w)
+    if "W_alpha" in moda:
+        linear = linear_path(rotate(q, position, config.rope_theta), keys, values)
+        alpha = torch.sigmoid(moda["W_alpha"] @ x + moda["b_alpha"])
+        out = out + (moda["s_lin"] * (1 - alpha))[:, None] * (linear - out)
+    if "W_gamma" in moda:
+        depth = depth_path(config, moda, q, earlier_layers)
+        gamma = torch.sigmoid(moda["W_gamma"] @ x + moda["b_gamma"])
+        out = out + (moda["s_depth"] * gamma)[:, None] * (depth - out)
     return w["o_proj.weight"] @ out.flatten()
 
 
-def injector(w, x, h, c):
+def mlp(w, x):
+    return w["down_proj.weight"] @ (F.silu(w["gate_proj.weight"] @ x) * (w["up_proj.weight"] @ x))
+
+
+def injector(w, x, state):
+    """DSRN. `state` is the fast and the slow state, or None at the document's start."""
+    h, c = state or (torch.zeros_like(x), torch.zeros_like(w["b_g"]))
     n = rms(x) * w["norm"]
     e = (x - w["W_p"] @ h).square().clamp(max=10).mean()
     z = torch.sigmoid(w["W_z"] @ n + w["b_z"])
     h = (1 - z) * h + z * torch.tanh(w["W_r"] @ n + w["b_r"])
     g = torch.sigmoid(w["W_g"] @ h + w["b_g"] + e * F.softplus(w["lambda_"]))
     c = (1 - g) * c + g * torch.tanh(w["W_m"] @ h + w["b_m"])
-    return x + w["W_read"] @ c, h, c
+    return x + w["W_read"] @ c, (h, c)
 
 
 def document_logits(config, weights, tokens):
-    """One document, alone. `weights` are fp64, on the CPU."""
-    layers, eps = range(config.num_hidden_layers), config.rms_norm_eps
-    histories, memories, logits = [[] for _ in layers], {}, []
+    """The logits of one document by itself. `weights` are in fp64, on the CPU."""
+    layers = range(config.num_hidden_layers)
+    eps = config.rms_norm_eps
+    head = weights.get("lm_head.weight", weights["embed_tokens.weight"])
+    histories = [[] for _ in layers]
+    states = {}
+    logits = []
     for token in tokens:
-        x, sources = weights["embed_tokens.weight"][token], []
+        x = weights["embed_tokens.weight"][token]
+        earlier_layers = []
         for i in layers:
             w = under(f"layers.{i}.", weights)
             n = rms(x, eps) * w["input_layernorm.weight"]
-            x = x + attention(config, under("self_attn.", w), n, histories[i], sources)
+            x = x + attention(config, under("self_attn.", w), n, histories[i], earlier_layers)
             n = rms(x, eps) * w["post_attention_layernorm.weight"]
-            x = x + w["mlp.down_proj.weight"] @ (F.silu(w["mlp.gate_proj.weight"] @ n) * (w["mlp.up_proj.weight"] @ n))
+            x = x + mlp(under("mlp.", w), n)
             if config.dsrn and i % config.dsrn.stride == config.dsrn.stride - 1:
-                w = under(f"injectors.{i}.", weights)
-                x, *memories[i] = injector(w, x, *memories.get(i, (x.new_zeros(len(x)), x.new_zeros(len(w["b_g"])))))
-            sources.append(rms(x.detach(), eps))
-        head = weights.get("lm_head.weight", weights["embed_tokens.weight"])
+                x, states[i] = injector(under(f"injectors.{i}.", weights), x, states.get(i))
+            earlier_layers.append(rms(x.detach(), eps))
         logits.append(head @ (rms(x, eps) * weights["norm.weight"]))
     return torch.stack(logits)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longcarry.kernels import tokenwise
 from longcarry.kernels.common.numba_math import exp2, in_threads, kernel
+from longcarry.kernels.tokenwise import portable
 
 LEAST = 2**16  # elements; fewer do not repay waking the threads
 SUMMING = {"contract", "reassoc"}  # so that a sum is taken in vectors
@@ -105,8 +105,8 @@ def _gains(x: Tensor) -> bool:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _Norm.apply(x, weight, eps) if _gains(x) else tokenwise.rms_norm(x, weight, eps)
+    return _Norm.apply(x, weight, eps) if _gains(x) else portable.rms_norm(x, weight, eps)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate, up) if _gains(gate) else tokenwise.swiglu(gate, up)
+    return _SwiGLU.apply(gate, up) if _gains(gate) else portable.swiglu(gate, up)

@@ -1,13 +1,11 @@
-"""Each operation on each back end against its oracle: outputs, outgoing state and every gradient."""
+"""Each operation on each back end against its reference version: outputs, outgoing state and every gradient."""
 
 import pytest
 import torch
 
 from longcarry.kernels import checks
-from longcarry.kernels.backends import Kernels
+from longcarry.kernels.backends import reference_kernels
 from longcarry.kernels.checks import relative_error
-from longcarry.kernels.window_attention import WindowAttention
-from tests import oracles
 from tests.support import (
     BACKENDS,
     DEVICE,
@@ -19,12 +17,7 @@ from tests.support import (
     shape,
 )
 
-ORACLE = Kernels(
-    oracles.gated_scan,
-    oracles.linear_attention,
-    oracles.depth_attention,
-    WindowAttention(lambda first, carried: first, oracles.window_attention),
-)
+REFERENCE = reference_kernels()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 RECURRENT = ["gated_scan", "linear_attention"]
 STARTS = {"gated_scan": 2, "linear_attention": 3}  # their place among the arguments; the state is next
@@ -49,8 +42,8 @@ def replace(case, place, value):
     return case._replace(arguments=(*case.arguments[:place], value, *case.arguments[place + 1 :]))
 
 
-def assert_matches_oracle(backend, dtype, case):
-    actual, expected = checks.results(BACKENDS[backend], case), checks.results(ORACLE, case, torch.float64)
+def assert_matches_reference(backend, dtype, case):
+    actual, expected = checks.results(BACKENDS[backend], case), checks.results(REFERENCE, case, torch.float64)
     errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
     assert max(errors) < TOLERANCE[dtype], errors
 
@@ -58,29 +51,29 @@ def assert_matches_oracle(backend, dtype, case):
 @each_backend_and_precision
 @pytest.mark.parametrize("length", [1, 2, 63, 64, 65, 150])
 @pytest.mark.parametrize("operation", RECURRENT)
-def test_recurrent_operations_match_their_oracles(backend, dtype, operation, length):
+def test_recurrent_operations_match_their_references(backend, dtype, operation, length):
     for case in cases(operation, dtype, length):
         starts = case.arguments[STARTS[operation]].clone()
         starts[1, [t for t in (1, 2, 31, 63, 64, length - 1) if 0 < t < length]] = True  # twice running, at edges, last
-        assert_matches_oracle(backend, dtype, replace(case, STARTS[operation], starts))
+        assert_matches_reference(backend, dtype, replace(case, STARTS[operation], starts))
 
 
 @each_backend_and_precision
 @pytest.mark.parametrize(("layers", "softcap"), [(3, None), (17, 2.0), (24, None), (24, 2.0)])
-def test_depth_attention_matches_its_oracle(backend, dtype, layers, softcap):
+def test_depth_attention_matches_its_reference(backend, dtype, layers, softcap):
     model = shape(**ODD.model_dump() | {"num_hidden_layers": layers, "moda": {"softcap": softcap}})
     for case in cases("depth_attention", dtype, 5, model):
-        assert_matches_oracle(backend, dtype, case)
+        assert_matches_reference(backend, dtype, case)
 
 
 @each_attention_and_precision
 @pytest.mark.parametrize(("length", "window", "softcap"), [(1, 8, None), (150, 40, 2.0), (150, 384, None)])
-def test_window_attention_matches_its_oracle(backend, dtype, length, window, softcap):
+def test_window_attention_matches_its_reference(backend, dtype, length, window, softcap):
     model = shape(
         hidden_size=96, num_attention_heads=6, num_key_value_heads=2, window=window, moda={"softcap": softcap}
     )
     (case,) = cases("window_attention", dtype, length, model)
-    assert_matches_oracle(backend, dtype, case)
+    assert_matches_reference(backend, dtype, case)
 
 
 @each_attention
@@ -97,7 +90,7 @@ def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(b
         out, _ = kernels.window_attention.attend(*inputs, kernels.window_attention.mask(first, 150), None)
         return out, *torch.autograd.grad(out, inputs, q.to(dtype))  # the log-sum-exp has no gradient without sinks
 
-    errors = map(relative_error, results(BACKENDS[backend], torch.float32), results(ORACLE, torch.float64))
+    errors = map(relative_error, results(BACKENDS[backend], torch.float32), results(REFERENCE, torch.float64))
     assert max(errors) < TOLERANCE[torch.float32]
 
 
@@ -105,21 +98,30 @@ def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(b
 def test_window_attention_on_scores_far_apart_and_on_a_query_that_is_not_finite(backend):
     (case,) = cases("window_attention", torch.float32, 100, shape(window=150, moda=None))
     q = case.arguments[0]
-    (out, lse), expected = (checks.call(kernels, replace(case, 0, 100 * q)) for kernels in (BACKENDS[backend], ORACLE))
+    (out, lse), expected = (
+        checks.call(kernels, replace(case, 0, 100 * q)) for kernels in (BACKENDS[backend], REFERENCE)
+    )
     assert max(map(relative_error, (out, lse), expected)) < 1e-4
     q[0, 7] = torch.nan  # it must reach the loss, so that the step is skipped
     spoilt = checks.call(BACKENDS[backend], case)[0].isnan().flatten(2).any(2)
     assert spoilt.nonzero().tolist() == [[0, 7]]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("operation", ["loss", "rms_norm", "swiglu"])
+def test_the_portable_loss_and_tokenwise_operations_match_their_references(operation, dtype):
+    (case,) = cases(operation, dtype, 1)
+    assert_matches_reference("portable", dtype, case)
+
+
 @pytest.mark.skipif(ON_GPU, reason="the Numba kernels are for a CPU")
 @pytest.mark.parametrize("operation", ["rms_norm", "swiglu"])
-def test_the_tokenwise_numba_kernels_match_torch_in_fp64(operation):
+def test_the_tokenwise_numba_kernels_match_their_references(operation):
     (case,) = cases(operation, torch.float32, 1)
     case = replace(case, 0, case.arguments[0].mT.contiguous().mT * torch.logspace(-4, 2, 512)[:, None])
     (out,) = checks.call(BACKENDS["numba"], replace(case, 0, case.arguments[0].clone().requires_grad_()))
     assert type(out.grad_fn).__name__.startswith("_")  # large enough not to be left to torch
-    assert_matches_oracle("numba", torch.float32, case)
+    assert_matches_reference("numba", torch.float32, case)
 
 
 @pytest.mark.skipif(ON_GPU, reason="the Numba kernels are for a CPU")
@@ -127,7 +129,7 @@ def test_the_tokenwise_numba_kernels_match_torch_in_fp64(operation):
 def test_the_numba_kernel_repeats_to_the_bit_however_it_splits_a_row(monkeypatch, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     (case,) = cases("window_attention", torch.float32, 170, shape(window=100))
-    assert_matches_oracle("numba", torch.float32, case)
+    assert_matches_reference("numba", torch.float32, case)
     assert all(map(torch.equal, *(checks.results(BACKENDS["numba"], case) for _ in range(2))))
 
 
