@@ -12,7 +12,7 @@ from longcarry.launch.diagnosis import folder, rates
 from longcarry.launch.diagnosis.table import Findings
 from longcarry.launch.runtime.environment import node_name
 from longcarry.launch.runtime.gpus import driver_version
-from longcarry.launch.runtime.kernel_choice import back_end_of, kernels_named
+from longcarry.launch.runtime.kernel_choice import back_end_of, installed_back_end, kernels_named
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer.settings import DTYPES
 
@@ -25,7 +25,7 @@ def examine(config: Config, ranks: Ranks) -> Findings:
     for rank, node in enumerate(ranks.gather(node_name())):
         nodes.setdefault(node, []).append(rank)
     members = list(nodes.values())
-    checks = _kernel_checks(config, ranks.device)
+    checks = _kernel_checks(config, ranks)
     # A CPU without bf16 arithmetic would take minutes over a product in it.
     dtype = DTYPES[config.train.precision] if ranks.device.type == "cuda" else torch.float32
     ranks.wait()  # so that each rate is measured while the node's other ranks work too
@@ -53,8 +53,9 @@ def _facts(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def _kernel_checks(config: Config, device: torch.device) -> dict[str, str | None]:
-    name = back_end_of(config, device)
+def _kernel_checks(config: Config, ranks: Ranks) -> dict[str, str | None]:
+    device = ranks.device
+    name = installed_back_end(back_end_of(config, device), ranks, required=config.train.kernels is not None)
     kernels = kernels_named(name, device)
     found = verdicts(kernels, config.model, DTYPES[config.train.precision], device, config.data.chunk)
     return {f"{name.capitalize()} {operation}": fault for operation, fault in found.items()}

@@ -6,7 +6,7 @@ import torch
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
-from longcarry.kernels.backends import PORTABLE, Kernels, numba_kernels, triton_kernels
+from longcarry.kernels.backends import PORTABLE, Kernels, numba_fault, numba_kernels, triton_kernels
 from longcarry.kernels.checks import verdicts
 from longcarry.launch.runtime.fp8 import fp8_fault
 from longcarry.launch.runtime.ranks import Ranks
@@ -49,6 +49,22 @@ def fastest(model: ModelConfig, device: torch.device) -> str:
     return "numba" if model.window >= 256 and model.head_dim <= 64 else "portable"
 
 
+def installed_back_end(name: str, ranks: Ranks, required: bool) -> str:
+    """`name`, or "portable" if it is "numba" and some rank cannot import Numba. All ranks must call it together."""
+    if name != "numba":
+        return name
+    for place, fault in ranks.by_place(numba_fault()).items():
+        if fault is None:
+            continue
+        reason = f"Numba cannot be imported on {place}: {fault}"
+        remedy = "the extra `cpu`: pip install '.[cpu]' in longcarry's checkout"
+        if required:
+            raise UserError(f"train.kernels=numba, but {reason}. Set train.kernels=portable, or install {remedy}")
+        ranks.say(f"kernels: portable, because {reason}. For the faster Numba kernels, install {remedy}")
+        return "portable"
+    return name
+
+
 def kernels_named(name: str, device: torch.device) -> Kernels:
     if name == "portable":
         return PORTABLE
@@ -59,6 +75,7 @@ def checked_kernels(
     name: str, model: ModelConfig, dtype: torch.dtype, chunk: int, ranks: Ranks, required: bool = False
 ) -> Kernels:
     """Every rank checks its own device. A kernel that is wrong on any is used on none; `required` ends the job."""
+    name = installed_back_end(name, ranks, required)
     if name == "portable":
         return PORTABLE
     kernels = kernels_named(name, ranks.device)
