@@ -22,7 +22,7 @@ import numpy as np
 from longcarry.configs.data import DataConfig, Source
 from longcarry.data.files.listing import find_files
 from longcarry.data.loader.batches import batches
-from longcarry.data.loader.lanes import Cursor, Place
+from longcarry.data.loader.lanes import Cursor, SourceCursor
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.prepare.documents import read_documents
@@ -108,7 +108,7 @@ def reading(folder: Path, foreign: Path) -> None:
 
 
 def resuming(folder: Path) -> None:
-    late = dict.fromkeys(range(DATA.lanes), (Place(span=10**7, document=3, taken=10**7 * 2**15),))
+    late = dict.fromkeys(range(DATA.lanes), (SourceCursor(span=10**7, document=3, taken=10**7 * 2**15),))
     first, later = medians(9, *(partial(seconds, partial(read, folder, 1, cursors)) for cursors in ({}, late)))
     show("opening the shards and reading step 1", f"{first * 1000:.1f} ms")
     show("the same, resuming after 40 million steps", f"{later * 1000:.1f} ms", later / first)

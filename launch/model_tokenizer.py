@@ -30,7 +30,7 @@ def tokenizer_of_checkpoint(checkpoint: Checkpoint) -> TokenizerRecord:
     """Named by the run's copy, if there is one."""
     record = checkpoint.record.tokenizer
     if record.fingerprint == BYTES.fingerprint:
-        return record.identified({})
+        return record.with_identity({})
     if kept := _kept_beside(checkpoint):
         return _identified(record.model_copy(update={"name": kept}))
     return record
@@ -45,7 +45,7 @@ def _kept_beside(checkpoint: Checkpoint) -> str | None:
 def _identified(record: TokenizerRecord) -> TokenizerRecord:
     if record.identity is None:
         with suppress(UserError):  # whatever needs the files reports their damage
-            return record.identified({} if record.name == BYTES.name else read_files(record.name))
+            return record.with_identity({} if record.name == BYTES.name else read_files(record.name))
     return record
 
 

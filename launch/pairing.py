@@ -10,7 +10,7 @@ from longcarry.configs.pretrained import place_of
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.prepare.recall import Recall
 from longcarry.data.shards.corpus import Corpus
-from longcarry.data.shards.foreign import ForeignCorpus
+from longcarry.data.shards.external import ExternalCorpus
 from longcarry.data.tokenizer import SPEC, NoSuchToken, TokenizerRecord, load_like, load_tokenizer
 from longcarry.launch.checkpoint.format import Checkpoint, Damaged, by_step, read_checkpoint
 from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
@@ -31,7 +31,7 @@ def is_tokenizer(name: str, used: TokenizerRecord) -> bool:
 
 def check_spelling(corpus: Corpus) -> None:
     """Not for a run that is under way, which must go on with the data that it has."""
-    if isinstance(corpus, ForeignCorpus) and corpus.unencodable:
+    if isinstance(corpus, ExternalCorpus) and corpus.unencodable:
         raise UserError(f"{corpus.unencodable}\n`longcarry shard --skip-bad` makes shards without such documents")
 
 
@@ -54,7 +54,7 @@ def check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
         )
     for corpus in others:
         if not (other := corpus.manifest.tokenizer).gives_the_ids_of(used):
-            advice = "" if isinstance(train, ForeignCorpus) else f", as --tokenizer {train.folder} does"
+            advice = "" if isinstance(train, ExternalCorpus) else f", as --tokenizer {train.folder} does"
             raise UserError(
                 f"{corpus.folder} was made with the tokenizer {other}, but {made} {used}; shard both alike{advice}"
             )
@@ -127,7 +127,7 @@ def last_checkpoint(config: Config) -> Checkpoint | None:
 
 def follow_model(corpus: Corpus, trained: TokenizerRecord) -> None:
     """Another tool's shards get no BOS for a model that was trained without one, as all runs of version 1 were."""
-    if isinstance(corpus, ForeignCorpus) and trained.bos_id is None:
+    if isinstance(corpus, ExternalCorpus) and trained.bos_id is None:
         corpus.tokenizer = corpus.tokenizer.without_bos()
         corpus.manifest.tokenizer.bos_id = None
 

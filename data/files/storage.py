@@ -94,7 +94,7 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def opened(file: File, on_read: Callable[[int], object] = int) -> Iterator["io.BufferedReader[Any]"]:
+def open_stream(file: File, on_read: Callable[[int], object] = int) -> Iterator["io.BufferedReader[Any]"]:
     """The file's contents, decompressed. `on_read` hears how many stored bytes each read took."""
     import pyarrow
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from longcarry.configs.errors import UserError
 from longcarry.data.formats.fields import is_ids, other_fields, value_of
-from longcarry.data.formats.printed import parse_printed_ids
+from longcarry.data.formats.ids_as_text import parse_ids
 
 MAX_BYTES = 2**28
 TOO_LONG = f"is over the limit of {MAX_BYTES // 2**20} MiB a document; split it"
@@ -67,7 +67,7 @@ def decode_ids(record: Record, field: str) -> np.ndarray:
     """For a record that is known to hold token ids, which may have been printed as text."""
     document = decode(record, field)
     try:
-        return parse_printed_ids(document) if isinstance(document, str) else document
+        return parse_ids(document) if isinstance(document, str) else document
     except ValueError as error:
         raise BadRecord(f"{record.where}: {error}") from None
 

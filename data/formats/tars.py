@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longcarry.configs.errors import UserError
-from longcarry.data.files.storage import BLOCK, File, opened
+from longcarry.data.files.storage import BLOCK, File, open_stream
 from longcarry.data.formats.fields import DEFAULT_FIELD
 from longcarry.data.formats.names import many_documents_in
 from longcarry.data.formats.records import MAX_BYTES, TOO_LONG, BadRecord, Record, decode
@@ -96,7 +96,10 @@ def _entries(file: File, on_read: Callable[[int], object] = int) -> Iterator[Ite
 
     mode: Any = "r|" if file.compression else "r:"
     try:
-        with opened(file, on_read) as stream, tarfile.open(fileobj=stream, mode=mode, tarinfo=_StrictHeader) as tar:
+        with (
+            open_stream(file, on_read) as stream,
+            tarfile.open(fileobj=stream, mode=mode, tarinfo=_StrictHeader) as tar,
+        ):
             yield walk(tar)
     except tarfile.TarError as error:
         raise UserError(f"{file.path} is damaged: {error}") from None

@@ -4,8 +4,8 @@ import numpy as np
 
 from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture
-from longcarry.data.loader.replay import Outline
-from longcarry.data.loader.rota import Rota
+from longcarry.data.loader.mixture_schedule import MixtureSchedule
+from longcarry.data.loader.replay import IndexOnlyCorpus
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.manifest import END
 
@@ -14,7 +14,7 @@ SMALL_SHARE = 4096  # a lane's tokens in an epoch, below which they may differ f
 
 def tokens_by_lane(mixture: Mixture, lanes: int, tokens: int) -> np.ndarray:
     """[sources, lanes]: how many come from each source, once each lane has read so many tokens."""
-    return np.array([Rota(mixture, lane, lanes).counts_after(tokens) for lane in range(lanes)]).T
+    return np.array([MixtureSchedule(mixture, lane, lanes).counts_after(tokens) for lane in range(lanes)]).T
 
 
 def repeats(mixture: Mixture, lanes: int, seed: int, tokens: int) -> list[float]:
@@ -40,7 +40,7 @@ def _calculated(corpus: Corpus, by_lane: np.ndarray) -> float:
 
 def _counted(corpus: Corpus, seed: int, by_lane: np.ndarray) -> int:
     """The distinct tokens, by following every lane until none is left unread."""
-    outline = Mixture.of(Outline(corpus))
+    outline = Mixture.of(IndexOnlyCorpus(corpus))
     unread = {shard.index: np.ones(shard.tokens, np.bool_) for shard in corpus.manifest.shards}
     distinct = 0
     for lane, tokens in enumerate(by_lane.tolist()):

@@ -10,15 +10,15 @@ from typing import IO
 
 from longcarry.configs.errors import UserError
 from longcarry.data.files.compression import COMPRESSIONS
-from longcarry.data.files.storage import BLOCK, File, opened
+from longcarry.data.files.storage import BLOCK, File, open_stream
 from longcarry.data.formats.delimited import delimited_rows
+from longcarry.data.formats.ids_as_text import refuse_ids_as_text
 from longcarry.data.formats.json_values import NOT_BY_LINE, json_values
 from longcarry.data.formats.names import BY_SUFFIX, OF_TOKENS, many_documents_in
-from longcarry.data.formats.printed import refuse_printed_ids
 from longcarry.data.formats.records import MAX_BYTES, TOO_LONG, BadRecord, Record, decode, decode_text
 from longcarry.data.formats.tars import choose_members, documents_in
 from longcarry.data.formats.warc import warc_records
-from longcarry.data.shards.token_files import token_records
+from longcarry.data.prepare.token_files import token_records
 from longcarry.data.tokenizer import Tokenizer
 
 
@@ -36,7 +36,7 @@ def read_records(
         choice, _ = choose_members([file], member, field)
         yield from (found.record for found in documents_in(file, choice, field, on_read))
         return
-    with opened(file, on_read) as stream:
+    with open_stream(file, on_read) as stream:
         if format == "text":
             yield _whole(stream, file)
             return
@@ -63,7 +63,7 @@ def records_to_shard(
     if format_of(file) in OF_TOKENS:
         if ids is False:
             raise UserError(f"{file.path} is a file of token ids; leave out --no-ids")
-        with opened(file, on_read) as stream:
+        with open_stream(file, on_read) as stream:
             yield from token_records(stream, file, tokenizer, bool(ids))
         return
     records = read_records(file, field, member, on_read)
@@ -80,7 +80,7 @@ def _judge(record: Record, field: str) -> bool:
     with suppress(BadRecord):
         document = decode(record, field)
         if isinstance(document, str):
-            refuse_printed_ids(document, record.where)
+            refuse_ids_as_text(document, record.where)
             return bool(document) and not document.isspace()
         if len(document):
             raise UserError(f"{record.where}: holds token ids, not text; if --tokenizer made them, pass --ids")

@@ -13,8 +13,8 @@ from longcarry.data.files.storage import File
 from longcarry.data.formats.names import BY_SUFFIX, OF_TOKENS, SUFFIXES, WITH_FIELDS
 from longcarry.data.formats.tars import may_have_fields
 from longcarry.data.prepare.documents import format_of
+from longcarry.data.prepare.token_files import index_path_of
 from longcarry.data.shards.manifest import MANIFEST
-from longcarry.data.shards.token_files import index_path_of
 
 FILES_NAMED = 5
 NOT_READ = {

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 
 from longcarry.configs.files import move_into_place
 from longcarry.data.formats.records import BadRecord, Record, decode_ids, decode_text, without_outer_eos
+from longcarry.data.prepare.token_files import IDS, require_known_ids
 from longcarry.data.shards.manifest import TOKEN, Shard
-from longcarry.data.shards.token_files import IDS, require_known_ids
 from longcarry.data.shards.writer import SHARD_TOKENS, ShardWriter
 from longcarry.data.tokenizer import Tokenizer, Unencodable
 
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
         return self._replace(ids=bool(self.ids))
 
 
-class Pile(BaseModel):
+class ShardGroup(BaseModel):
     records: int = 0
     skipped: int = 0
     is_last: bool = False  # of its part of the input
@@ -63,7 +63,7 @@ def ids_of_records(tokenizer: Tokenizer, settings: Settings, records: list[Recor
 
 def _given_ids(record: Record, field: str, tokenizer: Tokenizer, dtype: np.dtype) -> bytes | BadRecord | None:
     if record.kind == IDS:
-        return tokenizer.opened(np.frombuffer(record.data, TOKEN)).astype(dtype).tobytes()
+        return tokenizer.with_bos(np.frombuffer(record.data, TOKEN)).astype(dtype).tobytes()
     try:
         ids = without_outer_eos(decode_ids(record, field), tokenizer.eos_id)
     except BadRecord as error:
@@ -74,7 +74,7 @@ def _given_ids(record: Record, field: str, tokenizer: Tokenizer, dtype: np.dtype
             f"{record.where}: has an EOS inside, so it is no one document. "
             "If the records are packed windows, shard the documents that they were cut from"
         )
-    return tokenizer.opened(ids).astype(dtype).tobytes() if len(ids) else None
+    return tokenizer.with_bos(ids).astype(dtype).tobytes() if len(ids) else None
 
 
 def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) -> list[bytes | BadRecord | None]:
@@ -97,11 +97,11 @@ def tokenise_records(tokenizer: Tokenizer, field: str, records: list[Record]) ->
     return results
 
 
-def write_pile(
+def write_group(
     outcomes: Iterator[Outcome], folder: Path, name: str, settings: Settings, on_bad: Callable[[BadRecord], None]
-) -> Pile:
+) -> ShardGroup:
     """Takes records until the pile is full, and leaves its shards in `folder`."""
-    pile, size = Pile(), settings.shard_tokens
+    pile, size = ShardGroup(), settings.shard_tokens
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         with (
             closing(ShardWriter(Path(scratch), f"train-{name}", size)) as train,
@@ -118,7 +118,7 @@ def write_pile(
 
 def _take(
     outcomes: Iterator[Outcome],
-    pile: Pile,
+    pile: ShardGroup,
     validation: ShardWriter,
     settings: Settings,
     on_bad: Callable[[BadRecord], None],

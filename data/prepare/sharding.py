@@ -27,7 +27,7 @@ from longcarry.data.loader.shuffle import permutation
 from longcarry.data.prepare.bpe import train_bpe
 from longcarry.data.prepare.documents import records_to_shard
 from longcarry.data.prepare.inputs import identities
-from longcarry.data.prepare.shard_groups import Outcome, Pile, Settings, ids_of_records, write_pile
+from longcarry.data.prepare.shard_groups import Outcome, Settings, ShardGroup, ids_of_records, write_group
 from longcarry.data.shards.manifest import MANIFEST, UNFINISHED, Manifest, Shard
 from longcarry.data.shards.writer import NO_DOCUMENT, write_manifest
 from longcarry.data.tokenizer import SETTINGS, SPEC, Tokenizer, from_files
@@ -38,7 +38,7 @@ BYTES_A_TOKEN = 4  # so that a part fills about one shard
 BATCH_BYTES = 2**19
 
 
-def claim(out: Path) -> None:
+def claim_output(out: Path) -> None:
     """Refuse a folder that holds anything but this command's work."""
     # Other tasks may be at work, so things are looked for in the order in which they come and go.
     work = out / UNFINISHED
@@ -69,7 +69,7 @@ def trained_tokenizer(files: list[File], out: Path, settings: Settings, size: in
     return from_files(name, {file: (folder / file).read_bytes() for file in (SPEC, SETTINGS)})
 
 
-class Job:
+class ShardingJob:
     def __init__(
         self, files: list[File], out: Path, tokenizer: Tokenizer, settings: Settings, skip_bad: bool, trained: bool
     ) -> None:
@@ -117,11 +117,11 @@ class Job:
         """Named after the part's files, so that mending one redoes only its part."""
         return self.out / UNFINISHED / f"{self._options}-{digest(self._way, part, identities(self.parts[part]))}"
 
-    def _piles(self, part: int) -> list[Pile]:
+    def _piles(self, part: int) -> list[ShardGroup]:
         piles, folder = [], self._folder(part)
         with suppress(FileNotFoundError):
             for number in count():
-                piles.append(Pile.model_validate_json((folder / f"pile-{number}.json").read_bytes()))
+                piles.append(ShardGroup.model_validate_json((folder / f"pile-{number}.json").read_bytes()))
         return piles
 
     def _write_parts(self, parts: range, worker_limit: int | None) -> None:
@@ -144,7 +144,7 @@ class Job:
                 records = islice(self._records(part, bar), sum(pile.records for pile in piles), None)
                 outcomes = self._outcomes(records, workers)
                 while not _is_whole(piles):
-                    piles.append(write_pile(outcomes, folder, f"{part}-{len(piles)}", self.settings, self._on_bad))
+                    piles.append(write_group(outcomes, folder, f"{part}-{len(piles)}", self.settings, self._on_bad))
                     write_atomically(folder / f"pile-{len(piles) - 1}.json", piles[-1].model_dump_json().encode())
 
     def _records(self, part: int, bar: tqdm) -> Iterator[Record]:
@@ -192,7 +192,7 @@ def _groups(sized: Iterable[tuple], limit: int) -> Iterator[list]:
         yield group
 
 
-def _is_whole(piles: list[Pile]) -> bool:
+def _is_whole(piles: list[ShardGroup]) -> bool:
     return bool(piles) and piles[-1].is_last
 
 

@@ -44,8 +44,8 @@ class Corpus:
     """
 
     index_rows = 3
-    windows = False  # whether `read` gives windows, which hold their own EOS ids, in place of documents
-    tokenises = False  # whether it holds text, so that its counts of tokens are estimates
+    is_packed = False  # whether `read` gives windows, which hold their own EOS ids, in place of documents
+    holds_text = False  # whether it holds text, so that its counts of tokens are estimates
 
     def __init__(self, folder: Path | str, lanes: int, manifest: Manifest | None = None) -> None:
         self.folder, self.manifest = folder, manifest or Manifest.read(folder)
@@ -109,7 +109,7 @@ class Corpus:
 
     def shared_document(self, span: Span) -> Document:
         """The document of which the span is a part. Other lanes read its other parts."""
-        if span.tokens[0] <= (TOKENISED_ONCE if self.tokenises else BLOCK // TOKEN.itemsize + 1):
+        if span.tokens[0] <= (TOKENISED_ONCE if self.holds_text else BLOCK // TOKEN.itemsize + 1):
             return self.documents(span)[0]
         tokenizer = self.manifest.tokenizer
         reading = tokenizer.fingerprint, tokenizer.eos_id, tokenizer.bos_id, self.manifest.reading

@@ -81,7 +81,7 @@ class Manifest(BaseModel):
         """Version 1 did not record the tokenizer's identity, but has its files."""
         if self.tokenizer.identity is None:
             with suppress(UserError, FileNotFoundError):  # whatever needs those files reports their damage
-                self.tokenizer = self.tokenizer.identified(self.tokenizer_files(folder))
+                self.tokenizer = self.tokenizer.with_identity(self.tokenizer_files(folder))
         return self
 
     @classmethod

@@ -9,7 +9,7 @@ from longcarry.configs.errors import UserError
 from longcarry.data.files.listing import NoMatch, each_once, files_by_pattern
 from longcarry.data.files.storage import File
 from longcarry.data.shards.corpus import Corpus
-from longcarry.data.shards.foreign import open_foreign
+from longcarry.data.shards.external import open_external
 from longcarry.data.shards.manifest import HOW_TO_SHARD, UNFINISHED, Manifest
 
 PATTERN_OR_TAR = re.compile(r"[*{\[]|\.(tar|tgz|txz|tbz2?|tzst|tar\.\w+)$")
@@ -25,7 +25,7 @@ def open_source(source: Source, lanes: int, tokenizer: str | None, prepare: bool
     elif own := _own_shards(tars := _find_tars(name, paths), lanes):
         corpus = own
     else:
-        return open_foreign(name, tars, source, lanes, tokenizer)
+        return open_external(name, tars, source, lanes, tokenizer)
     if prepare:
         corpus.prepare()
     return corpus

@@ -127,7 +127,7 @@ def write_shards(
     with filling(out, last=MANIFEST) as draft:
         with closing(ShardWriter(draft, "shard", shard_tokens)) as writer:
             for document in documents:
-                writer.add(tokenizer.opened(document))
+                writer.add(tokenizer.with_bos(document))
         if not writer.shards:
             raise UserError(NO_DOCUMENT)
         return write_manifest(draft, writer.shards, tokenizer)

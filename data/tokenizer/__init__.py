@@ -39,7 +39,7 @@ class TokenizerRecord(BaseModel):
     def gives_the_ids_of(self, other: "TokenizerRecord") -> bool:
         return self.splits_text_as(other) and (self.eos_id, self.bos_id) == (other.eos_id, other.bos_id)
 
-    def identified(self, files: dict[str, bytes]) -> Self:
+    def with_identity(self, files: dict[str, bytes]) -> Self:
         """A record of version 1 gets its identity from the files, if they are those that it was made from."""
         if self.identity:
             return self
@@ -71,7 +71,7 @@ class Tokenizer(NamedTuple):
 
     def try_encode(self, texts: list[str]) -> list[np.ndarray | Unencodable]:
         """Each text as a document: the BOS, if there is one, and then no other special token."""
-        return [ids if isinstance(ids, Unencodable) else self.opened(ids) for ids in self.codec.encode(texts)]
+        return [ids if isinstance(ids, Unencodable) else self.with_bos(ids) for ids in self.codec.encode(texts)]
 
     def encode(self, texts: list[str], what: str = "a text") -> list[np.ndarray]:
         """As `try_encode`, but it raises. `what` names the texts in the message."""
@@ -82,9 +82,9 @@ class Tokenizer(NamedTuple):
             documents.append(ids)
         return documents
 
-    def approximate(self, text: str) -> np.ndarray:
+    def encode_lossy(self, text: str) -> np.ndarray:
         """A document that must be read even if a part of its text is lost."""
-        return self.opened(self.codec.approximate(text))
+        return self.with_bos(self.codec.encode_lossy(text))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.codec.decode(ids)
@@ -101,7 +101,7 @@ class Tokenizer(NamedTuple):
                 piece = "\ufffd" + (stream.step(library, token) or "")
             yield piece
 
-    def opened(self, ids: np.ndarray) -> np.ndarray:
+    def with_bos(self, ids: np.ndarray) -> np.ndarray:
         """With the BOS first, once."""
         if self.bos_id is None or (len(ids) and ids[0] == self.bos_id):
             return ids

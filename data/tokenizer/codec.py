@@ -27,12 +27,12 @@ class Unencodable(UserError):
 
 class ByteCodec:
     def encode(self, texts: list[str]) -> list[np.ndarray | Unencodable]:
-        return [self.approximate(text) for text in texts]
+        return [self.encode_lossy(text) for text in texts]
 
-    def screen(self, text: str) -> Unencodable | None:
+    def find_fault(self, text: str) -> Unencodable | None:
         return None
 
-    def approximate(self, text: str) -> np.ndarray:
+    def encode_lossy(self, text: str) -> np.ndarray:
         return np.frombuffer(text.encode(), np.uint8)
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -62,7 +62,7 @@ class Codec:
     def decode(self, ids: Sequence[int]) -> str:
         return self._stock.decode(ids, skip_special_tokens=False)
 
-    def approximate(self, text: str) -> np.ndarray:
+    def encode_lossy(self, text: str) -> np.ndarray:
         """With the unknown token, or with nothing, for what the tokenizer cannot spell."""
         return _encode(self._stock, [text])[0]
 
@@ -73,7 +73,7 @@ class Codec:
             for text, ids in zip(texts, encoded, strict=True)
         ]
 
-    def screen(self, text: str) -> Unencodable | None:
+    def find_fault(self, text: str) -> Unencodable | None:
         """Far faster than encoding, which it does only for a text with a character that cannot be spelt alone."""
         if self._unspellable(text) is None:
             return None

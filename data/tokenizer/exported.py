@@ -39,7 +39,7 @@ def exported_spec(tokenizer: Tokenizer, spec: Spec) -> bytes:
 
 
 def _post_processor(tokenizer: Tokenizer, spec: Spec) -> Tree | None:
-    if spec.frame() == ([] if tokenizer.bos_id is None else [tokenizer.bos_id], []):
+    if spec.template_ids() == ([] if tokenizer.bos_id is None else [tokenizer.bos_id], []):
         return spec.tree.get("post_processor")
     if tokenizer.bos_id is None:
         return None

@@ -65,17 +65,17 @@ class Spec:
     def eos_id(self) -> int | None:
         # Chat models give the end of a turn as their EOS, but were pretrained with the separator.
         named = [self.ids[token] for token in (SEPARATOR, *self.declared("eos_token")) if token in self.ids]
-        _, closing = self.frame()
+        _, closing = self.template_ids()
         return next((number for number in (*named, *self.stop_ids, *closing) if number in self.tokens), None)
 
     def bos_id(self) -> int | None:
         """The token that the tokenizer puts before each text. A `bos_token` alone does not say that it does."""
-        opening, _ = self.frame()
+        opening, _ = self.template_ids()
         if not opening and self.settings.get("add_bos_token"):
             opening = [self.ids[token] for token in self.declared("bos_token")]
         return opening[0] if opening else None
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def template_ids(self) -> tuple[list[int], list[int]]:
         """The ids that the post-processor puts before a text, and after it."""
         probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0}, "text"))
         if self.library.post_processor is not None:

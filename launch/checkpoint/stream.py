@@ -3,15 +3,15 @@
 from pydantic import BaseModel
 
 from longcarry.configs.schema import Config
-from longcarry.data.loader import dealing
-from longcarry.data.loader.lanes import Cursor, Place
+from longcarry.data.loader import samplers
+from longcarry.data.loader.lanes import Cursor, SourceCursor
 from longcarry.data.loader.mixture import Mixture
 
 
 class SourceRecord(BaseModel):
     fingerprint: str
     share: float
-    crowded: bool = False  # whether a run that version 1 began must deal it anew; see `dealing.is_crowded`
+    crowded: bool = False  # whether a run that version 1 began must deal it anew; see `samplers.is_crowded`
 
 
 class Stream(BaseModel):
@@ -36,20 +36,20 @@ class Stream(BaseModel):
 
     def carry_over(self, rows: list[list[int]], now: "Stream") -> Cursor:
         """A lane's saved cursor. In another mixture each source keeps its place, and the shares count from here."""
-        places = [Place(*row) for row in rows]
+        places = [SourceCursor(*row) for row in rows]
         if self.dealing < now.dealing:
             anew = self._dealt_anew(now)
             places = [_migrated(place, name in anew) for name, place in zip(self.sources, places, strict=True)]
         if self.is_same_data(now):
             return tuple(places)
-        tokens = sum(place.taken - place.before_rota for place in places)
+        tokens = sum(place.taken - place.before_schedule for place in places)
         known = {
             source.fingerprint: place._replace(
-                taken=0, before_rota=0, earlier=place.earlier + round(source.share * tokens)
+                taken=0, before_schedule=0, earlier=place.earlier + round(source.share * tokens)
             )
             for source, place in zip(self.sources.values(), places, strict=True)
         }
-        return tuple(known.pop(source.fingerprint, Place()) for source in now.sources.values())
+        return tuple(known.pop(source.fingerprint, SourceCursor()) for source in now.sources.values())
 
     def migration(self, now: "Stream") -> str | None:
         """A line on how `carry_over` departs from what the saved version would have read next. None if it does not."""
@@ -69,18 +69,18 @@ class Stream(BaseModel):
         return [name for name, source in self.sources.items() if source.fingerprint in crowded]
 
 
-def _migrated(place: Place, anew: bool) -> Place:
-    """From version 1. The count of tokens goes on, and the rota begins here."""
-    moved = Place(taken=place.taken) if anew else place._replace(in_turn=1)
-    return moved._replace(before_rota=place.taken)
+def _migrated(place: SourceCursor, anew: bool) -> SourceCursor:
+    """From version 1. The count of tokens goes on, and the mixture's schedule begins here."""
+    moved = SourceCursor(taken=place.taken) if anew else place._replace(round_robin=1)
+    return moved._replace(before_schedule=place.taken)
 
 
 def stream_of(config: Config, mixture: Mixture) -> Stream:
     lanes = config.data.lanes
     sources = {
         name: SourceRecord(
-            fingerprint=corpus.manifest.fingerprint, share=share, crowded=dealing.is_crowded(corpus, lanes)
+            fingerprint=corpus.manifest.fingerprint, share=share, crowded=samplers.is_crowded(corpus, lanes)
         )
         for name, corpus, share in mixture.parts
     }
-    return Stream(sources=sources, lanes=lanes, seed=config.seed, dealing=dealing.VERSION)
+    return Stream(sources=sources, lanes=lanes, seed=config.seed, dealing=samplers.VERSION)

@@ -65,7 +65,7 @@ def _config(given: str, overrides: list[str]) -> Config | None:
 
 
 def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
-    from longcarry.data.shards.survey import counts, damage, describe
+    from longcarry.data.shards.inspection import describe, find_damage, summary_line
 
     faults = []
     for name, corpus in corpora.items():
@@ -73,11 +73,11 @@ def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
             corpus.prepare()
             lines, is_whole = list(describe(corpus)), True
         except UserError as error:  # only the first; the others are found below
-            lines, is_whole = [counts(corpus.manifest)], False
+            lines, is_whole = [summary_line(corpus.manifest)], False
             faults.append(str(error))
         print(f"{name}: " + "\n".join(lines), flush=True)
         if not (quick and is_whole):
-            faults += (found := damage(corpus, quick))
+            faults += (found := find_damage(corpus, quick))
             print(f"integrity: {f'{len(found):,} DAMAGED shards' if found else 'every shard is intact'}", flush=True)
     if faults:
         raise UserError("\n".join(dict.fromkeys(faults)))

@@ -44,9 +44,9 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.configs.output import require_empty
     from longcarry.data.prepare.inputs import input_files, require_options_used
     from longcarry.data.prepare.shard_groups import Settings
-    from longcarry.data.prepare.sharding import VALIDATION, Job, claim, trained_tokenizer
+    from longcarry.data.prepare.sharding import VALIDATION, ShardingJob, claim_output, trained_tokenizer
+    from longcarry.data.shards.inspection import summary_line
     from longcarry.data.shards.manifest import Manifest
-    from longcarry.data.shards.survey import counts
     from longcarry.data.tokenizer import load_tokenizer
 
     if options.eos and options.train_tokenizer:
@@ -59,13 +59,15 @@ def run(options: argparse.Namespace) -> None:
     require_options_used(files, options.field, options.member, bool(options.train_tokenizer))
     settings = Settings(**{key: value for key in Settings._fields if (value := getattr(options, key)) is not None})
     named = None if options.train_tokenizer else load_tokenizer(options.tokenizer, options.eos)
-    claim(out)
+    claim_output(out)
     tokenizer = named or trained_tokenizer(files, out, settings, options.train_tokenizer)
-    job, (mine, tasks) = Job(files, out, tokenizer, settings, options.skip_bad, named is None), options.task
+    job, (mine, tasks) = ShardingJob(files, out, tokenizer, settings, options.skip_bad, named is None), options.task
     if (manifest := job.run(mine, tasks, options.workers)) is None:
         print(f"{out}: task {mine} is done; other tasks have {len(job.unfinished())} of {len(job.parts)} parts to go")
         return
-    print(f"{out}: {counts(manifest)}")
+    print(f"{out}: {summary_line(manifest)}")
     if settings.held_out:
         held_out = Manifest.find(out / VALIDATION)
-        print(f"{out / VALIDATION}: {counts(held_out) if held_out else 'not written, as no document was held out'}")
+        print(
+            f"{out / VALIDATION}: {summary_line(held_out) if held_out else 'not written, as no document was held out'}"
+        )

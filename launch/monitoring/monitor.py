@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from longcarry.data.loader import dealing
+from longcarry.data.loader import samplers
 from longcarry.data.loader.layout import Layout
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
@@ -63,7 +63,7 @@ class Monitor(NamedTuple):
 
     def _by_source(self, engine: Engine, progress: TrainState) -> dict[str, float]:
         parts, cursors = self.mixture.parts, progress.cursors.values()
-        values: dict[str, float] = {"dealing": dealing.VERSION}  # so that `inspect` can replay the step
+        values: dict[str, float] = {"dealing": samplers.VERSION}  # so that `inspect` can replay the step
         taken = engine.ranks.all_reduce_sum(
             [sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))]
         )

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
-from longcarry.data.loader.lanes import Cursor, Lane, Place
+from longcarry.data.loader.lanes import Cursor, Lane, SourceCursor
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.replay import FirstVersionLane, LaneOf, cursor_after
 from longcarry.launch.checkpoint.format import RECORD, Checkpoint, by_step, lane_file, read_checkpoint, verify
@@ -79,7 +79,7 @@ class Retraced:
         stream = self._now
         if dealing == 1 or (in_first_version and (start is None or start.record.stream.dealing == 1)):
             stream = stream.model_copy(update={"dealing": 1})
-        cursor = (Place(),) * len(stream.sources)
+        cursor = (SourceCursor(),) * len(stream.sources)
         if start:
             cursor = start.record.stream.carry_over(_saved_cursor(start, lane), stream)
             if sum(place.taken for place in cursor) != self._tokens_at(start):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import batches, pack
-from longcarry.data.loader.lanes import MASKED, Lane, Place
+from longcarry.data.loader.lanes import MASKED, Lane, SourceCursor
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture, Part
 from longcarry.data.loader.replay import FirstVersionLane
@@ -103,8 +103,8 @@ def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, 
     assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
     dealt = []
     for lane in range(ranks):
-        for walk, (document, *_), *_ in Lane(mixture, lane, ranks, 0, (Place(in_turn=1),)).advance(10**9):
-            if lane + walk.span * ranks >= corpus.spans:
+        for reader, (document, *_), *_ in Lane(mixture, lane, ranks, 0, (SourceCursor(round_robin=1),)).advance(10**9):
+            if lane + reader.span * ranks >= corpus.spans:
                 break
             dealt.append((int(document[0]) - 70_000, len(document)))
     assert sorted(dealt) == list(enumerate(lengths))
@@ -121,9 +121,9 @@ def mixture(corpus_of):
 def test_shares_hold_in_tokens_and_each_source_has_its_own_epochs(mixture):
     for number in range(4):
         lane = Lane(mixture, number, 4, 0)
-        seen = {walk: [] for walk in lane.walks}
-        for walk, (document, *_), first, count, _ in islice(lane.advance(10**9), 3000):
-            seen[walk] += [*document.tolist(), EOS][first : first + count]
+        seen = {reader: [] for reader in lane.readers}
+        for reader, (document, *_), first, count, _ in islice(lane.advance(10**9), 3000):
+            seen[reader] += [*document.tolist(), EOS][first : first + count]
         total = sum(map(len, seen.values()))
         for part, place, tokens in zip(mixture.parts, lane.cursor, seen.values(), strict=True):
             assert place.taken == len(tokens) and len(tokens) / total == pytest.approx(part.share, abs=0.02)
@@ -156,7 +156,7 @@ def test_a_mixture_resumes_at_any_cut(mixture):
 def test_a_late_resume_reads_one_span(corpus_of):
     mixture = corpus_of([30] * 59, 2)
     with mock.patch.object(Corpus, "documents", autospec=True, side_effect=Corpus.documents) as reads:
-        pack([Lane(mixture, 0, 2, 0, (Place(span=10**9, taken=10**13),))], 1, 1)
+        pack([Lane(mixture, 0, 2, 0, (SourceCursor(span=10**9, taken=10**13),))], 1, 1)
     assert reads.call_count == 1
 
 

@@ -172,7 +172,7 @@ def test_a_read_ahead_that_gave_up_is_tried_again_when_it_is_needed(web, folder,
     monkeypatch.setenv("LONGCARRY_RETRY_SECONDS", "0")
     web.faults += [503]
     lane = Lane(Mixture.of(corpus), 0, 2, 0)
-    assert lane.walks[0]._ahead.exception()
+    assert lane.readers[0]._ahead.exception()
     assert pack([lane], 1, 50).tokens[0].tolist() == steps(opened(folder / "ours"), 1)[0][0][0][0]
 
 

@@ -75,7 +75,7 @@ def test_an_interruption_at_any_rename_loses_at_most_one_pile(tmp_path, options)
                 raise KeyboardInterrupt
             return itself(path, target)
 
-        with mock.patch.object(sharding, "write_pile", side_effect=sharding.write_pile) as written:
+        with mock.patch.object(sharding, "write_group", side_effect=sharding.write_group) as written:
             with mock.patch.object(Path, "replace", rename), pytest.raises(SystemExit):
                 shard(tmp_path / str(fatal), file, *options)
             assert contents(shard(tmp_path / str(fatal), file, *options)) == expected

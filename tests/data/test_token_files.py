@@ -11,7 +11,7 @@ import pyarrow.parquet
 import pytest
 import tokenizers
 
-from longcarry.data.shards import token_files
+from longcarry.data.prepare import token_files
 from tests.data.made_tokenizers import llama2
 from tests.data.support import contents, documents, json_lines, npy, numbered, refusal, shard, texts
 

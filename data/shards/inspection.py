@@ -12,13 +12,13 @@ from longcarry.data.files.remote import CONNECTIONS
 from longcarry.data.files.storage import BLOCK, File
 from longcarry.data.formats.tars import check_headers
 from longcarry.data.shards.corpus import Corpus, Span
-from longcarry.data.shards.foreign import ForeignCorpus
+from longcarry.data.shards.external import ExternalCorpus
 from longcarry.data.shards.manifest import END, OFFSET, Manifest, Shard
 
 BINS, BAR = 48, 40
 
 
-def counts(manifest: Manifest, unit: str = "documents", about: str = "") -> str:
+def summary_line(manifest: Manifest, unit: str = "documents", about: str = "") -> str:
     tokenizer, skipped = manifest.tokenizer, f"; {manifest.skipped:,} bad records skipped" * bool(manifest.skipped)
     return (
         f"{manifest.documents:,} {unit}, {about}{manifest.tokens:,} tokens, {len(manifest.shards):,} shards; "
@@ -28,10 +28,10 @@ def counts(manifest: Manifest, unit: str = "documents", about: str = "") -> str:
 
 def describe(corpus: Corpus) -> Iterator[str]:
     """From the indexes alone. Lengths count the EOS."""
-    unit, about = "windows" if corpus.windows else "documents", "about " * corpus.tokenises
-    yield counts(corpus.manifest, unit, about)
-    if isinstance(corpus, ForeignCorpus):
-        content = "text" if corpus.tokenises else "token ids"
+    unit, about = "windows" if corpus.is_packed else "documents", "about " * corpus.holds_text
+    yield summary_line(corpus.manifest, unit, about)
+    if isinstance(corpus, ExternalCorpus):
+        content = "text" if corpus.holds_text else "token ids"
         yield f"read as {unit} of {content}, from .{corpus.reading.choice.kind} members"
     documents, tokens, longest = np.zeros(BINS), np.zeros(BINS), 0
     for shard in corpus.manifest.shards:
@@ -51,7 +51,7 @@ def _lengths(corpus: Corpus, shard: Shard) -> np.ndarray:
     return np.diff(corpus.index(shard)[END], prepend=0)
 
 
-def damage(corpus: Corpus, quick: bool) -> list[str]:
+def find_damage(corpus: Corpus, quick: bool) -> list[str]:
     """The first fault of each shard that has one. Reads everything; if `quick`, finds only missing and cut files."""
 
     def check(shard: Shard) -> str | None:

@@ -17,12 +17,12 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.files import atomic_file, write_atomically
 from longcarry.data.files.storage import File, cache_folder, digest, read_range
 from longcarry.data.files.workers import Workers, worker_count
-from longcarry.data.formats.printed import refuse_printed_ids
+from longcarry.data.formats.ids_as_text import refuse_ids_as_text
 from longcarry.data.formats.records import BadRecord, Record, decode, decode_ids, decode_text, without_outer_eos
 from longcarry.data.formats.tars import Choice, choose_members, documents_in, first_records
+from longcarry.data.prepare.token_files import require_known_ids
 from longcarry.data.shards.corpus import Corpus, Document, Span
 from longcarry.data.shards.manifest import CRC, END, SIZE, Manifest, Shard
-from longcarry.data.shards.token_files import require_known_ids
 from longcarry.data.shards.writer import index_of
 from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
 
@@ -47,7 +47,7 @@ class Indexed(BaseModel):
     unencodable: str | None = None  # the first text that the tokenizer cannot spell
 
 
-class ForeignCorpus(Corpus):
+class ExternalCorpus(Corpus):
     """Its index gives whole members, and a shard's `file` and `index` are full paths."""
 
     index_rows = 4
@@ -59,7 +59,7 @@ class ForeignCorpus(Corpus):
         fields = {"tokenizer": tokenizer._asdict(), "shards": list(shards.values()), "reading": way}
         super().__init__(name, lanes, Manifest.model_validate(fields))
         self.reading, self.tokenizer = reading, tokenizer
-        self.windows, self.tokenises = reading.windows, reading.is_text
+        self.is_packed, self.holds_text = reading.windows, reading.is_text
         self.is_remote = any(is_url(shard.file) for shard in shards.values())
         self._tars = {shard.index: tar for tar, shard in shards.items()}
 
@@ -78,7 +78,7 @@ class ForeignCorpus(Corpus):
     def documents(self, span: int | Span) -> list[Document]:
         located = self.locate(span)
         records = [Record(located.shard.file, self.reading.choice.kind, data) for data in self.checked(located)]
-        if self.tokenises:
+        if self.holds_text:
             return self._tokenised(located, [decode_text(record, self.reading.field) for record in records])
         return [_ids(record, self.reading, self.tokenizer.eos_id) for record in records]
 
@@ -91,7 +91,7 @@ class ForeignCorpus(Corpus):
                     f"{self.name_of(span.shard)}, document {number}: {ids}, so that part of it is lost; "
                     "`longcarry shard --skip-bad` leaves such documents out"
                 )
-                ids = self.tokenizer.approximate(text)
+                ids = self.tokenizer.encode_lossy(text)
             documents.append(ids)
         return documents
 
@@ -102,7 +102,7 @@ class ForeignCorpus(Corpus):
         return read_range(path, offset, end)
 
 
-def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokenizer_name: str | None) -> Corpus:
+def open_external(name: str, tars: list[File], source: Source, lanes: int, tokenizer_name: str | None) -> Corpus:
     choice, first = choose_members(tars, source.member, source.field)
     arrays = _first_arrays(tars, choice, source.field) if first and _holds_ids(first, source) else []
     if not (stated := source.tokenizer or tokenizer_name):
@@ -118,7 +118,7 @@ def open_foreign(name: str, tars: list[File], source: Source, lanes: int, tokeni
     indexed = _indexes(tars, reading, tokenizer)
     if not (shards := {tar.path: one.shard for tar, one in zip(tars, indexed, strict=True) if one.shard}):
         raise UserError(f"the shards in {name} hold only empty documents")
-    corpus = ForeignCorpus(name, lanes, shards, reading, tokenizer)
+    corpus = ExternalCorpus(name, lanes, shards, reading, tokenizer)
     corpus.unencodable = next((one.unencodable for one in indexed if one.unencodable), None)
     suspect = windows and corpus.manifest.tokens > TOKENS_WITHOUT_EOS and not any(one.has_eos for one in indexed)
     if suspect and source.windows is None:
@@ -137,7 +137,7 @@ def _holds_ids(first: Record, source: Source) -> bool:
             raise UserError(f"{first.where}: holds token ids, not text; leave out --no-ids, or the source's `ids`")
         return True
     if source.ids is None:
-        refuse_printed_ids(document, first.where)  # now, so that the user is not first asked for a tokenizer for text
+        refuse_ids_as_text(document, first.where)  # now, so that the user is not first asked for a tokenizer for text
     elif source.ids:
         decode_ids(first, source.field)  # which refuses prose
     return bool(source.ids)
@@ -200,13 +200,13 @@ def _index(reading: Reading, tokenizer: Tokenizer, task: tuple[File, Path]) -> I
     with atomic_file(copy_path) if tar.compression else nullcontext() as copy:
         for *_, offset, record in documents_in(tar, reading.choice, reading.field):
             if not tokens and reading.is_text and not reading.is_stated:
-                refuse_printed_ids(decode_text(record, reading.field), record.where)
+                refuse_ids_as_text(decode_text(record, reading.field), record.where)
             if count := counter.count(record):
                 tokens += count
                 # With the count mixed in, the CRC also tells of damage to that.
                 columns.extend((copied if copy else offset, tokens, zlib.crc32(record.data) ^ tokens, len(record.data)))
                 copied += copy.write(record.data) if copy else 0
-    index, index_path, shard = index_of(columns, ForeignCorpus.index_rows), stem.with_suffix(".index.npy"), None
+    index, index_path, shard = index_of(columns, ExternalCorpus.index_rows), stem.with_suffix(".index.npy"), None
     if tokens:
         with atomic_file(index_path) as file:
             np.save(file, index)
@@ -230,7 +230,7 @@ class _Counter:
         if self.reading.is_text:
             if not (text := decode_text(record, self.reading.field)).strip():
                 return 0
-            if not self.unencodable and (fault := self.tokenizer.codec.screen(text)):
+            if not self.unencodable and (fault := self.tokenizer.codec.find_fault(text)):
                 self.unencodable = f"{record.where}: {fault}"
             return self._estimate(text) + 1
         eos = self.tokenizer.eos_id
@@ -251,6 +251,6 @@ class _Counter:
             places = (min(at, max(0, len(text) - SAMPLE)) for at in range(-begin % STRIDE, len(text), STRIDE))
             samples = [text[at : at + SAMPLE] for at in places]
         if samples:
-            tokens = sum(len(self.tokenizer.without_bos().approximate(sample)) for sample in samples)
+            tokens = sum(len(self.tokenizer.without_bos().encode_lossy(sample)) for sample in samples)
             self._tokens_a_byte = tokens / len("".join(samples).encode())
         return round(len(text.encode()) * self._tokens_a_byte)

@@ -12,7 +12,7 @@ from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.checkpoint.stream import Stream
-from tests.data.outlines import books, follow, mixed, outline
+from tests.data.simulated import books, follow, mixed, simulated_corpus
 
 LANES = 128
 CHUNK = 8192
@@ -21,7 +21,7 @@ CHUNK = 8192
 @pytest.fixture(scope="module")
 def web():
     """Its documents are long too, so that these tests pass few."""
-    return outline(np.random.default_rng(0).lognormal(10, 0.3, 200_000), LANES)
+    return simulated_corpus(np.random.default_rng(0).lognormal(10, 0.3, 200_000), LANES)
 
 
 def lanes_by_source(mixture, steps, cursors=None, chunk=CHUNK):
@@ -30,8 +30,8 @@ def lanes_by_source(mixture, steps, cursors=None, chunk=CHUNK):
     tokens = np.zeros((steps, len(mixture.parts)))
     for step in range(steps):
         for lane in lanes:
-            for walk, _, _, size, _ in lane.advance(chunk):
-                tokens[step, lane.walks.index(walk)] += size
+            for reader, _, _, size, _ in lane.advance(chunk):
+                tokens[step, lane.readers.index(reader)] += size
     return tokens / chunk, [lane.cursor for lane in lanes]
 
 
@@ -43,7 +43,7 @@ def stream(mixture):
 @pytest.mark.parametrize("share", [0.01, 0.3])
 @pytest.mark.parametrize("lengths", [[50_000_000], books(500), books(28_000)], ids=len)
 def test_every_step_has_the_shares_to_a_few_lanes(web, lengths, share):
-    mixture = mixed((outline(lengths, LANES), share), (web, 1 - share))
+    mixture = mixed((simulated_corpus(lengths, LANES), share), (web, 1 - share))
     in_books = lanes_by_source(mixture, 200)[0][:, 0]
     assert in_books[0] == pytest.approx(round(share * LANES), abs=0.5)
     assert in_books == pytest.approx(share * LANES, abs=3.5)
@@ -51,14 +51,14 @@ def test_every_step_has_the_shares_to_a_few_lanes(web, lengths, share):
 
 
 def test_the_shares_go_on_holding_into_the_next_period(web):
-    mixture = mixed((outline(books(500), LANES), 0.1), (web, 0.9))
+    mixture = mixed((simulated_corpus(books(500), LANES), 0.1), (web, 0.9))
     in_books = lanes_by_source(mixture, 40, chunk=16 * CHUNK)[0][:, 0]
     assert in_books == pytest.approx(0.1 * LANES, abs=1.5)
 
 
 @pytest.mark.parametrize(("share", "lanes"), [(0.05, 0), (0.1, 1), (0.3, 2), (0.9, 7)])
 def test_few_lanes_round_a_share_and_the_plan_knows(share, lanes):
-    mixture = mixed((outline([10**8], 8), share), (outline([900] * 9000, 8), 1 - share))
+    mixture = mixed((simulated_corpus([10**8], 8), share), (simulated_corpus([900] * 9000, 8), 1 - share))
     first_steps = [next(Lane(mixture, lane, 8, 0).advance(100))[0].corpus for lane in range(8)]
     assert first_steps.count(mixture.parts[0].corpus) == lanes
     assert tokens_by_lane(mixture, 8, 100).sum(1).tolist() == [100 * lanes, 100 * (8 - lanes)]
@@ -66,7 +66,7 @@ def test_few_lanes_round_a_share_and_the_plan_knows(share, lanes):
 
 def test_several_sources_of_long_documents_hold_theirs(web):
     shares = np.array([0.2, 0.1, 0.7])
-    corpora = outline([10**8], LANES), outline(books(500), LANES), web
+    corpora = simulated_corpus([10**8], LANES), simulated_corpus(books(500), LANES), web
     lanes = lanes_by_source(mixed(*zip(corpora, shares, strict=True)), 100)[0]
     assert abs(lanes - shares * LANES).max() < 5
     assert lanes.mean(0) == pytest.approx(shares * LANES, abs=1)
@@ -74,7 +74,7 @@ def test_several_sources_of_long_documents_hold_theirs(web):
 
 @pytest.mark.parametrize(("before", "after"), [(0.6, 0.05), (0.02, 0.5)])
 def test_new_shares_hold_from_a_branchs_first_step(web, before, after):
-    corpus = outline(np.random.default_rng(0).lognormal(15, 1, 20), LANES)
+    corpus = simulated_corpus(np.random.default_rng(0).lognormal(15, 1, 20), LANES)
     trunk, branch = (mixed((corpus, share), (web, 1 - share)) for share in (before, after))
     cursors = [stream(trunk).carry_over(rows, stream(branch)) for rows in lanes_by_source(trunk, 30)[1]]
     assert lanes_by_source(branch, 60, cursors)[0][:, 0] == pytest.approx(after * LANES, abs=3.5)
@@ -83,8 +83,8 @@ def test_new_shares_hold_from_a_branchs_first_step(web, before, after):
 @pytest.mark.parametrize("after", [0.05, 0.12])
 def test_a_branch_goes_on_with_the_books_that_are_still_unread(after):
     """The trunk reads 0.4 epochs of them."""
-    corpus = outline(books(125), 32)
-    web = outline([30_000] * 50_000, 32)
+    corpus = simulated_corpus(books(125), 32)
+    web = simulated_corpus([30_000] * 50_000, 32)
     trunk, branch = (mixed((corpus, share), (web, 1 - share)) for share in (0.1, after))
 
     def branched(lane):
@@ -95,7 +95,7 @@ def test_a_branch_goes_on_with_the_books_that_are_still_unread(after):
 
 @pytest.mark.parametrize("epochs", [0.5, 1, 1.4])
 def test_a_source_has_no_repeats_within_its_epoch_and_the_calculated_ones_after(web, epochs):
-    corpus = outline(books(500), LANES)
+    corpus = simulated_corpus(books(500), LANES)
     mixture = mixed((corpus, 0.3), (web, 0.7))
     tokens = int(epochs * corpus.tokens / 0.3 / LANES)
     true = follow(mixture, LANES, tokens)[0]

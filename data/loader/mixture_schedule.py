@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from longcarry.data.loader.dealing import LEEWAY, SHORTEST_STRETCH
 from longcarry.data.loader.mixture import Mixture
+from longcarry.data.loader.samplers import LEEWAY, SHORTEST_STRETCH
 
 HANDOVER = 4  # documents that a lane reads, between one lane's coming on shift and the next one's
 GRAIN = 16  # how many times smaller one length must be than another, not to matter beside it
@@ -32,7 +32,7 @@ class Shifts(NamedTuple):
     margin: int  # no document begins this near the end, which makes up for the mean overrun
 
 
-class Rota:
+class MixtureSchedule:
     """One lane's. `counts` are the tokens that it has had from each source, since the mixture began."""
 
     def __init__(self, mixture: Mixture, lane: int, lanes: int, earlier: Sequence[int] = ()) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture, Part
-from longcarry.data.loader.replay import Outline
+from longcarry.data.loader.replay import IndexOnlyCorpus
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.manifest import END, Manifest, Shard
 from longcarry.data.tokenizer import BYTES
@@ -25,8 +25,8 @@ class Indexed(Corpus):
         return self.indexes[shard.index]
 
 
-def outline(lengths, lanes):
-    return Outline(Indexed(np.array(lengths), lanes))
+def simulated_corpus(lengths, lanes):
+    return IndexOnlyCorpus(Indexed(np.array(lengths), lanes))
 
 
 def books(count):
@@ -47,11 +47,11 @@ def follow(mixture, lanes, tokens, seed=0, branch=None):
     inside = [0] * len(mixture.parts)
 
     def note(lane):
-        for walk, (*_, span, document), first, size, is_start in lane.advance(tokens):
+        for reader, (*_, span, document), first, size, is_start in lane.advance(tokens):
             column = document - span.first
             begin = int(span.shard.index) * 2**40 + span.columns[END, column] - span.tokens[column] + first
-            read[lane.walks.index(walk)].append((begin, begin + size))
-            inside[lane.walks.index(walk)] += is_start and first > 0
+            read[lane.readers.index(reader)].append((begin, begin + size))
+            inside[lane.readers.index(reader)] += is_start and first > 0
 
     for number in range(lanes):
         note(lane := Lane(mixture, number, lanes, seed))

@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import pack
-from longcarry.data.loader.dealing import InTurn, for_training
 from longcarry.data.loader.lanes import MASKED, Lane
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.repeats import repeats
+from longcarry.data.loader.samplers import RoundRobinSampler, for_training
 from longcarry.data.shards import long_documents
 from longcarry.data.shards.corpus import Corpus
-from longcarry.data.shards.foreign import ForeignCorpus
+from longcarry.data.shards.external import ExternalCorpus
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.plan import summary
-from tests.data.outlines import books, follow, mixed, outline
+from tests.data.simulated import books, follow, mixed, simulated_corpus
 from tests.data.support import flip, npy, opened, text_tar, write_tar
 
 EOS = 0
@@ -49,7 +49,7 @@ def numbered_tokens(folder, lengths, lanes, shard_tokens=10**9):
 
 @pytest.mark.parametrize("name", LENGTHS)
 def test_an_epoch_on_128_lanes_repeats_under_a_hundredth(name):
-    corpus = outline(LENGTHS[name], 128)
+    corpus = simulated_corpus(LENGTHS[name], 128)
     (repeated,), (parts,) = follow(Mixture.of(corpus), 128, corpus.tokens // 128)
     assert repeated < 0.005
     assert parts < 2 * 128  # a lane may have passed into the second epoch
@@ -57,27 +57,27 @@ def test_an_epoch_on_128_lanes_repeats_under_a_hundredth(name):
 
 def test_enough_documents_are_never_split_and_very_many_keep_their_order():
     pages = np.random.default_rng(0).integers(100, 2000, 20_000)
-    corpus = outline(pages, 128)
+    corpus = simulated_corpus(pages, 128)
     (repeated,), (parts,) = follow(Mixture.of(corpus), 128, 2 * corpus.tokens // 128)
     assert parts == 0 and repeated == pytest.approx(0.5, abs=0.001)
-    assert isinstance(for_training(outline(pages, 2), 2, 0), InTurn)
+    assert isinstance(for_training(simulated_corpus(pages, 2), 2, 0), RoundRobinSampler)
 
 
 def test_documents_as_long_as_a_lanes_share_stay_whole():
-    assert follow(Mixture.of(outline([70_000] * 16, 16)), 16, 3 * 70_000)[1] == [0]
+    assert follow(Mixture.of(simulated_corpus([70_000] * 16, 16)), 16, 3 * 70_000)[1] == [0]
 
 
 @pytest.mark.parametrize("epochs", [0.3, 1, 2.5])
 @pytest.mark.parametrize("lengths", [[10**7], books(60), [900], [9000], [5000, *range(2, 90)], list(range(2, 70))])
 def test_the_calculated_repeats_are_the_true_ones(lengths, epochs):
-    mixture = Mixture.of(outline(lengths, 32))
+    mixture = Mixture.of(simulated_corpus(lengths, 32))
     tokens = round(epochs * sum(lengths) / 32)
     assert repeats(mixture, 32, 5, tokens) == pytest.approx(follow(mixture, 32, tokens, seed=5)[0], abs=0.005)
 
 
 def test_the_plan_tells_when_the_corpus_is_too_small_for_the_lanes():
     config = load_config("tiny", ["train.steps=1", "data.chunk=50"])
-    plan = summary(config, assign_lanes(8, 8, 0, 1), 1, "cpu", mixed((outline([400], 8), 1.0)))
+    plan = summary(config, assign_lanes(8, 8, 0, 1), 1, "cpu", mixed((simulated_corpus([400], 8), 1.0)))
     assert "1 epochs of 400 tokens, so 88% are repeats" in plan  # all eight read the same 50
 
 
@@ -86,13 +86,15 @@ def test_the_plan_tells_when_the_corpus_is_too_small_for_the_lanes():
 def test_an_epoch_deals_each_token_once(tmp_path_factory, lengths, lanes, shard_tokens, seed):
     mixture, documents = numbered_tokens(tmp_path_factory.mktemp("shards"), lengths, lanes, shard_tokens)
     corpus = mixture.parts[0].corpus
-    dealer = for_training(corpus, lanes, seed)
-    entries = corpus.spans if isinstance(dealer, InTurn) else dealer.count
-    spans_an_entry = 1 if isinstance(dealer, InTurn) else -(-corpus.tokens // (entries * corpus.span_tokens))
+    sampler = for_training(corpus, lanes, seed)
+    entries = corpus.spans if isinstance(sampler, RoundRobinSampler) else sampler.count
+    spans_an_entry = (
+        1 if isinstance(sampler, RoundRobinSampler) else -(-corpus.tokens // (entries * corpus.span_tokens))
+    )
     dealt = []
     for lane in range(lanes):
-        for walk, (document, *_), first, size, _ in Lane(mixture, lane, lanes, seed).advance(10**9):
-            if lane + walk.span // spans_an_entry * lanes >= entries:
+        for reader, (document, *_), first, size, _ in Lane(mixture, lane, lanes, seed).advance(10**9):
+            if lane + reader.span // spans_an_entry * lanes >= entries:
                 break
             dealt += [*document.tolist(), EOS][first : first + size]
     assert sorted(dealt) == [EOS] * len(lengths) + np.concatenate(documents).tolist()
@@ -143,7 +145,7 @@ def test_a_held_out_document_is_read_as_deep_as_the_limit_allows(tmp_path, limit
 @pytest.fixture
 def small_blocks(monkeypatch):
     for module in ("corpus", "long_documents"):
-        monkeypatch.setattr(f"longcarry.data.{module}.BLOCK", 4000)
+        monkeypatch.setattr(f"longcarry.data.shards.{module}.BLOCK", 4000)
 
 
 def test_lanes_that_share_a_document_check_it_whole_once_and_then_each_block(tmp_path, small_blocks, cache):
@@ -183,10 +185,10 @@ def test_a_damaged_index_is_named_where_a_document_is_cut(tmp_path):
 
 def test_a_long_text_is_tokenised_once_and_its_parts_meet_despite_the_estimate(tmp_path):
     text = "".join(f"{number} " for number in range(20_000))
-    with mock.patch("longcarry.data.shards.foreign._Counter._estimate", return_value=90_001):
+    with mock.patch("longcarry.data.shards.external._Counter._estimate", return_value=90_001):
         corpus = opened(text_tar(tmp_path / "a.tar", [text]), lanes=4, ids=False)
     parts = []
-    with mock.patch.object(ForeignCorpus, "documents", autospec=True, side_effect=ForeignCorpus.documents) as reads:
+    with mock.patch.object(ExternalCorpus, "documents", autospec=True, side_effect=ExternalCorpus.documents) as reads:
         for lane in range(4):
             _, (document, *_), first, size, _ = next(Lane(Mixture.of(corpus), lane, 4, 0).advance(10**9))
             parts.append((first, bytes(document[first : first + size].tolist()).decode()))

@@ -13,7 +13,7 @@ FEWEST_IN_BRACKETS = 3  # fewer numbers are more likely prose: a citation, a dat
 FEWEST_BARE = 8
 
 
-def refuse_printed_ids(text: str, where: str) -> None:
+def refuse_ids_as_text(text: str, where: str) -> None:
     """For the first document of a file. One list of numbers further on is only part of the prose."""
     if not (found := PRINTED.fullmatch(text)):
         return
@@ -25,7 +25,7 @@ def refuse_printed_ids(text: str, where: str) -> None:
         )
 
 
-def parse_printed_ids(text: str) -> np.ndarray:
+def parse_ids(text: str) -> np.ndarray:
     if not text:
         return np.empty(0, np.int64)
     if not (found := PRINTED.fullmatch(text)) and not text.isspace():

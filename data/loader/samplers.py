@@ -23,7 +23,7 @@ class Dealt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class InTurn:
+class RoundRobinSampler:
     """With the epochs' permutations of the spans laid end to end, lane l takes entries l, l + lanes, and so on."""
 
     corpus: Corpus
@@ -44,7 +44,7 @@ class InTurn:
 
 
 @dataclass(frozen=True)
-class InStretches:
+class PartitionSampler:
     """Each epoch cuts the corpus into `count` equal stretches, from a document of its own on, and deals them in turn.
 
     A lane reads its stretch as spans, in shuffled order. A document that lies across an end is dealt in parts.
@@ -98,13 +98,13 @@ class Stretch(NamedTuple):
 
 
 @lru_cache(4096)
-def _stretch(dealer: InStretches, epoch: int, entry: int) -> Stretch:
-    corpus = dealer.corpus
+def _stretch(sampler: PartitionSampler, epoch: int, entry: int) -> Stretch:
+    corpus = sampler.corpus
     origin = 0
-    if not dealer.held_out:
-        origin, _ = corpus.document_at(shuffled(0, corpus.tokens, f"{dealer.seed}/{epoch}/origin"))
-        entry = shuffled(entry, dealer.count, f"{dealer.seed}/{epoch}")
-    start, stop = (dealer.cut(origin + corpus.tokens * end // dealer.count) for end in (entry, entry + 1))
+    if not sampler.held_out:
+        origin, _ = corpus.document_at(shuffled(0, corpus.tokens, f"{sampler.seed}/{epoch}/origin"))
+        entry = shuffled(entry, sampler.count, f"{sampler.seed}/{epoch}")
+    start, stop = (sampler.cut(origin + corpus.tokens * end // sampler.count) for end in (entry, entry + 1))
     low = start
     high = stop
     parts = []
@@ -119,21 +119,21 @@ def _stretch(dealer: InStretches, epoch: int, entry: int) -> Stretch:
     return Stretch(range(start, stop), range(low, high), parts)
 
 
-Dealer = InTurn | InStretches
+Sampler = RoundRobinSampler | PartitionSampler
 
 
-def for_training(corpus: Corpus, lanes: int, seed: int) -> Dealer:
+def for_training(corpus: Corpus, lanes: int, seed: int) -> Sampler:
     """In turn where that gives the lanes nearly equal shares of an epoch, or where there is nothing to gain."""
     share = corpus.tokens // lanes
     if repeats_in_turn(corpus, lanes) <= MOST_REPEATS or max(share, *corpus.lengths) < SHORTEST_STRETCH:
-        return InTurn(corpus, lanes, seed)
+        return RoundRobinSampler(corpus, lanes, seed)
     count = max(1, min(lanes, corpus.tokens // SHORTEST_STRETCH))
-    return InStretches(corpus, lanes, seed, count, max(LEAST_LEEWAY, share // LEEWAY))
+    return PartitionSampler(corpus, lanes, seed, count, max(LEAST_LEEWAY, share // LEEWAY))
 
 
 def is_crowded(corpus: Corpus, lanes: int) -> bool:
     """Whether lanes that are dealt it in turn repeat each other so much that a run had better begin a new epoch."""
-    in_stretches = isinstance(for_training(corpus, lanes, seed=0), InStretches)
+    in_stretches = isinstance(for_training(corpus, lanes, seed=0), PartitionSampler)
     return in_stretches and repeats_in_turn(corpus, lanes) > MOST_REPEATS_KEPT
 
 
@@ -152,9 +152,9 @@ def repeats_in_turn(corpus: Corpus, lanes: int) -> float:
 
 
 @lru_cache(256)
-def for_evaluation(corpus: Corpus, lanes: int, limit: int | None) -> Dealer:
+def for_evaluation(corpus: Corpus, lanes: int, limit: int | None) -> Sampler:
     """Each lane will read at most `limit` tokens. Documents stay whole unless that would leave tokens unread."""
-    in_turn = InTurn(corpus, lanes, seed=0, held_out=True)
+    in_turn = RoundRobinSampler(corpus, lanes, seed=0, held_out=True)
     if limit is None:
         return in_turn
     if sum(_dealt_up_to(in_turn, lane, limit) for lane in range(lanes)) == min(corpus.tokens, lanes * limit):
@@ -163,12 +163,12 @@ def for_evaluation(corpus: Corpus, lanes: int, limit: int | None) -> Dealer:
     count = min(lanes, -(-corpus.tokens // longest))
     # A large set's stretches stay long enough to fill the lanes, and a small one's short enough to fit them.
     spare = max(corpus.tokens // count - limit - 1, longest - corpus.tokens // count - 1, 0)
-    return InStretches(corpus, lanes, seed=0, count=count, leeway=spare // 2, held_out=True)
+    return PartitionSampler(corpus, lanes, seed=0, count=count, leeway=spare // 2, held_out=True)
 
 
-def _dealt_up_to(dealer: InTurn, lane: int, limit: int) -> int:
+def _dealt_up_to(sampler: RoundRobinSampler, lane: int, limit: int) -> int:
     tokens = turn = 0
-    while tokens < limit and (dealt := dealer.dealt(lane, turn)):
+    while tokens < limit and (dealt := sampler.dealt(lane, turn)):
         tokens += int(dealt.spans[0].tokens.sum())
         turn += 1
     return min(tokens, limit)
