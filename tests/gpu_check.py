@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.offline import ROOT, gpu_name, run, use_checkout_and_wheels
+from tests.offline import ROOT, gpu_name, run, use_checkout_and_wheels
 
 TEST_FILES = [*sorted(ROOT.glob("tests/kernels/test_*.py")), *sorted(ROOT.glob("tests/model/test_*.py"))]
 STEPS = 6

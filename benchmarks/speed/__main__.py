@@ -11,10 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.offline import ROOT, gpu_name, run, use_checkout_and_wheels
 from benchmarks.speed import table
 from benchmarks.speed.job import Job
 from benchmarks.speed.table import Row
+from tests.offline import ROOT, gpu_name, run, use_checkout_and_wheels
 
 Call = tuple[str, ...]  # a function under benchmarks/ that yields rows, and its arguments
 

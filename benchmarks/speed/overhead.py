@@ -14,8 +14,8 @@ from benchmarks.speed import steps
 from benchmarks.speed.job import Job
 from benchmarks.speed.table import Row
 from longcarry.data.loader import batches
+from longcarry.launch.optim.optimizer import Optimizer
 from longcarry.launch.trainer import loop
-from longcarry.launch.trainer.optimizer import Optimizer
 from longcarry.model.decoder import Decoder
 
 Function = Callable[..., Any]

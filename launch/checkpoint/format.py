@@ -19,7 +19,7 @@ from longcarry.configs.files import lock
 from longcarry.configs.schema import ModelConfig
 from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.checkpoint.stream import Stream
-from longcarry.launch.trainer.schedule import Schedules
+from longcarry.launch.optim.schedule import Schedules
 
 RECORD = "checkpoint.json"
 KEEP = "KEEP"  # a checkpoint with this file in it is never deleted

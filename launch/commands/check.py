@@ -25,10 +25,10 @@ def run(options: argparse.Namespace) -> None:
 
     from longcarry.launch import plan
     from longcarry.launch.corpora import open_corpora
+    from longcarry.launch.engine.settings import deepspeed_config
+    from longcarry.launch.run.decision import judge
     from longcarry.launch.run.resume import Alone, find_checkpoint
     from longcarry.launch.run.run_folder import require_usable
-    from longcarry.launch.run.verdict import judge
-    from longcarry.launch.trainer.settings import deepspeed_config
     from longcarry.model.audit import TOLERANCE, audit
     from longcarry.model.weights import shapes_of
 

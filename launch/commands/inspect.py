@@ -86,7 +86,7 @@ def _survey(corpora: dict[str, "Corpus"], quick: bool) -> None:
 def _show_step(config: Config, mixture: "Mixture", step: int, lanes: list[int]) -> None:
     from longcarry.data.loader.replay import transcript
     from longcarry.launch.checkpoint.format import despite_pruning
-    from longcarry.launch.run.retrace import Retraced
+    from longcarry.launch.run.replay import Retraced
 
     if not all(0 <= lane < config.data.lanes for lane in lanes):
         raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")

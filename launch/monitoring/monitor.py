@@ -7,13 +7,13 @@ from longcarry.data.loader.layout import Layout
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.tokenizer import Tokenizer
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.evaluation.report import evaluate
 from longcarry.launch.evaluation.scorer import Scorer
 from longcarry.launch.monitoring import throughput
 from longcarry.launch.monitoring.memory_health import vitals
 from longcarry.launch.monitoring.samples import continuation
 from longcarry.launch.monitoring.sinks import Metrics
-from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.state import TrainState
 
 

@@ -6,7 +6,7 @@ import torch
 
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.data.tokenizer.exported import stop_ids
-from longcarry.launch.trainer.engine import Engine
+from longcarry.launch.engine.engine import Engine
 from longcarry.model.generation import Sampling, stream
 from longcarry.model.state import State
 

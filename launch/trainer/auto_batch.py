@@ -8,9 +8,9 @@ import torch
 
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.layout import Layout, assign_lanes
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.plan import carried_state
 from longcarry.launch.runtime.ranks import Ranks
-from longcarry.launch.trainer.engine import Engine
 
 USABLE = 0.85  # the rest is for fragmentation, evaluation and checkpoints
 MOST_FILLER = 0.03  # more would cost more than a larger pass gains

@@ -6,8 +6,8 @@ from torch import Tensor
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.kernels.backends import PORTABLE
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.trainer.auto_batch import USABLE, memory_limit
-from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.passes import GroupPasses, Outcome, take_passes
 from longcarry.model.state import State
 

@@ -15,19 +15,19 @@ from longcarry.launch.checkpoint.format import folder_name
 from longcarry.launch.checkpoint.saver import Saver, keep_for_good
 from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.corpora import open_corpora, with_held_out
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.model_tokenizer import tokenizer_to_keep
 from longcarry.launch.monitoring.monitor import Monitor
 from longcarry.launch.monitoring.sinks import Metrics, supersede_after
 from longcarry.launch.plan import summary
 from longcarry.launch.run import run_folder
+from longcarry.launch.run.decision import Verdict, judge
 from longcarry.launch.run.history import write_history
 from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
-from longcarry.launch.run.verdict import Verdict, judge
 from longcarry.launch.runtime.kernel_choice import choose_execution
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.auto_batch import fit
-from longcarry.launch.trainer.engine import Engine
 from longcarry.launch.trainer.loop import Run
 from longcarry.launch.trainer.proof import prove
 from longcarry.launch.trainer.state import restore

@@ -16,11 +16,11 @@ from longcarry.launch.checkpoint.divergence import Streak, diverged, last_sound_
 from longcarry.launch.checkpoint.format import Record, folder_name
 from longcarry.launch.checkpoint.saver import Saver, keep_for_good
 from longcarry.launch.checkpoint.stream import stream_of
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.monitoring.monitor import Monitor
+from longcarry.launch.optim.schedule import Schedules
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
-from longcarry.launch.trainer.engine import Engine
-from longcarry.launch.trainer.schedule import Schedules
 from longcarry.launch.trainer.state import TrainState, snapshot
 from longcarry.launch.trainer.step import take_step
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from longcarry.data.loader.batches import MicroBatch
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.trainer import carry
-from longcarry.launch.trainer.engine import Engine
 from longcarry.model.decoder import Output
 from longcarry.model.state import State
 

@@ -11,8 +11,8 @@ from longcarry.data.loader.lanes import Cursor
 from longcarry.data.loader.layout import Layout
 from longcarry.launch.checkpoint.format import Checkpoint, lane_file, optimizer_file, weight_file
 from longcarry.launch.checkpoint.stream import Stream
+from longcarry.launch.engine.engine import Engine
 from longcarry.launch.runtime.files import absolute
-from longcarry.launch.trainer.engine import Engine
 from longcarry.model.state import State
 from longcarry.model.weights import first_weights
 

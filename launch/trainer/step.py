@@ -7,9 +7,9 @@ import torch
 
 from longcarry.data.loader.batches import Batch
 from longcarry.data.loader.layout import Layout
-from longcarry.launch.trainer.engine import Engine
+from longcarry.launch.engine.engine import Engine
+from longcarry.launch.optim.schedule import Schedules, learning_rates
 from longcarry.launch.trainer.passes import GroupPasses, take_passes
-from longcarry.launch.trainer.schedule import Schedules, learning_rates
 from longcarry.launch.trainer.state import TrainState
 
 REMEMBERED_LOSSES = 128

@@ -21,7 +21,7 @@ def test_a_recipe_that_does_not_fit_its_card_fails(short_run):
 
 if __name__ == "__main__":
     from longcarry.configs.schema import Config
-    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.engine.engine import Engine
     from tests.cuda import rank
     from tests.cuda.stand_ins import around
 

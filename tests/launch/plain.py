@@ -12,8 +12,8 @@ from longcarry.data.loader.batches import pack
 from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
-from longcarry.launch.trainer.optimizer import orthogonalised
-from longcarry.launch.trainer.schedule import learning_rates, schedules_of
+from longcarry.launch.optim.optimizer import orthogonalised
+from longcarry.launch.optim.schedule import learning_rates, schedules_of
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
 from longcarry.model.weights import initialise

@@ -12,7 +12,7 @@ from longcarry.data.loader.batches import Batch, MicroBatch
 from longcarry.data.loader.lanes import MASKED
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.trainer.schedule import schedules_of
+from longcarry.launch.optim.schedule import schedules_of
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -31,7 +31,7 @@ def configured(config_file, zero):
 
 
 def started(config, ranks, rows=1):
-    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.engine.engine import Engine
 
     engine = Engine(config, Execution(), rows, ranks)
     engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
@@ -200,7 +200,7 @@ def test_zero_3_does_not_replace_linear_with_what_torch_2_11_cannot_compile(conf
 def graphs_after_the_rehearsal(ranks, config):
     from torch._dynamo.utils import counters
 
-    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 

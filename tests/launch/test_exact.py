@@ -9,7 +9,7 @@ from longcarry.data.loader.batches import Batch, MicroBatch
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.trainer.schedule import schedules_of
+from longcarry.launch.optim.schedule import schedules_of
 from longcarry.model.audit import randomise_weights
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
@@ -21,7 +21,7 @@ CHUNKS, CHUNK = 8, 5
 
 
 def gradients(ranks, config, weights, rows):
-    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 

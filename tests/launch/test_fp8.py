@@ -26,7 +26,7 @@ def test_a_run_follows_bf16_under_zero_3_and_goes_on_without_fp8(config_file, tm
 
 
 def modules_in_fp8(ranks, config_file):
-    from longcarry.launch.trainer.engine import Engine
+    from longcarry.launch.engine.engine import Engine
     from longcarry.model.block import Execution
 
     engine = Engine(load_config(str(config_file), [*BF16, "train.fp8=true"]), Execution(), 1, ranks)

@@ -5,7 +5,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from longcarry.configs.load import load_config
-from longcarry.launch.trainer.schedule import Schedule, schedules_of
+from longcarry.launch.optim.schedule import Schedule, schedules_of
 
 
 def schedule(recipe, *keys):

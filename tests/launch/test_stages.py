@@ -8,7 +8,7 @@ import torch
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.monitoring.memory_health import vitals
-from longcarry.launch.trainer.schedule import learning_rates, schedules_of
+from longcarry.launch.optim.schedule import learning_rates, schedules_of
 from longcarry.model.weights import initial_weight, part_of
 from tests.launch.plain import saved_tensors
 from tests.launch.ranks import column, metrics, train, try_to_train
@@ -49,7 +49,7 @@ def test_a_memory_that_is_not_alive_is_named():
 
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
 def test_muons_direction_is_torchs(shape):
-    from longcarry.launch.trainer.optimizer import orthogonalised
+    from longcarry.launch.optim.optimizer import orthogonalised
 
     weight = torch.zeros(shape, requires_grad=True)
     weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))

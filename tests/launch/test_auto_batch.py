@@ -14,8 +14,8 @@ def resident():
 
 
 def fit_with_room(ranks, config_file, rooms):
+    from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.auto_batch import USABLE, fit
-    from longcarry.launch.trainer.engine import Engine
     from longcarry.model.block import Execution
 
     engine = Engine(load_config(str(config_file), WIDE), Execution(), 1, ranks)

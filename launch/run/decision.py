@@ -12,11 +12,11 @@ from longcarry.data.loader.mixture import Mixture
 from longcarry.launch.checkpoint.divergence import diverged
 from longcarry.launch.checkpoint.format import Checkpoint
 from longcarry.launch.checkpoint.stream import stream_of
+from longcarry.launch.optim.schedule import Schedules, schedules_of
 from longcarry.launch.run.changes import Changes, checkpoint_conflicts, config_changes, stream_changes
 from longcarry.launch.run.history import Start, read_history
 from longcarry.launch.run.run_folder import require_nothing_in_the_way, resolved
 from longcarry.launch.saved import check_source
-from longcarry.launch.trainer.schedule import Schedules, schedules_of
 from longcarry.model.weights import first_weights, shapes_of
 
 

@@ -19,11 +19,9 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch, pack
-from longcarry.launch.runtime.fp8 import use_fp8
-from longcarry.launch.runtime.ranks import Ranks
-from longcarry.launch.trainer import carry
-from longcarry.launch.trainer.accumulation import add_gradients_directly
-from longcarry.launch.trainer.optimizer import (
+from longcarry.launch.engine.accumulation import add_gradients_directly
+from longcarry.launch.engine.settings import DTYPES, deepspeed_config, sums_locally
+from longcarry.launch.optim.optimizer import (
     DIRECTION,
     GROUPS,
     MOMENTS,
@@ -33,7 +31,9 @@ from longcarry.launch.trainer.optimizer import (
     orthogonalised,
     takes_muon,
 )
-from longcarry.launch.trainer.settings import DTYPES, deepspeed_config, sums_locally
+from longcarry.launch.runtime.fp8 import use_fp8
+from longcarry.launch.runtime.ranks import Ranks
+from longcarry.launch.trainer import carry
 from longcarry.model.block import Block, Execution, parameter
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
