@@ -5,7 +5,8 @@ The counts follow what torch saves for the backward pass. `make cuda-check` hold
 
 from longcarry.configs.schema import Config
 from longcarry.kernels.loss import TILE
-from longcarry.launch.engine.settings import DTYPES, deepspeed_config
+from longcarry.launch.engine.settings import deepspeed_config
+from longcarry.launch.runtime.precision import DTYPES
 
 LIBRARY_WORKSPACES = 48 * 2**20  # cuBLAS's
 LINEAR_ATTENTION_TILES = {2: 48, 4: 16}  # by the width of a value; in bf16 it has 64 tokens on Hopper, and 32 before

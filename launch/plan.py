@@ -8,8 +8,9 @@ from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
-from longcarry.launch.engine.settings import DTYPES, deepspeed_config, sums_locally
+from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.optim.optimizer import takes_muon
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.model.state import State
 from longcarry.model.weights import parameters_by_part
 

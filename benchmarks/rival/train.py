@@ -19,10 +19,10 @@ from benchmarks.speed.measure import wall_seconds
 from benchmarks.speed.table import Row
 from benchmarks.speed.workload import Workload
 from longcarry.data.loader.batches import MicroBatch
+from longcarry.launch.engine.process_group import join
 from longcarry.launch.engine.settings import deepspeed_config
-from longcarry.launch.monitoring.throughput import peak_memory
 from longcarry.launch.optim.schedule import schedules_of
-from longcarry.launch.runtime.ranks import join
+from longcarry.launch.runtime.allocator import peak_memory
 from longcarry.launch.runtime.watchdog import Watchdog
 from longcarry.model.weights import first_weights
 

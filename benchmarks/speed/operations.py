@@ -20,8 +20,8 @@ from benchmarks.speed.workload import mixed_lengths, overrides_for
 from longcarry.configs.load import load_config
 from longcarry.kernels.backends import PORTABLE, Kernels, numba_kernels, triton_kernels
 from longcarry.kernels.checks import TOLERANCE, relative_error
-from longcarry.launch.engine.settings import DTYPES
-from longcarry.launch.monitoring.throughput import keep_freed_memory
+from longcarry.launch.runtime.allocator import keep_freed_memory
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.model.positions import first_keys
 
 Side = Callable[..., Tensor]

@@ -13,7 +13,7 @@ from benchmarks.speed.measure import wall_seconds
 from benchmarks.speed.table import Row
 from benchmarks.speed.workload import Workload
 from longcarry.data.loader.batches import MicroBatch
-from longcarry.launch.monitoring.throughput import keep_freed_memory, peak_memory
+from longcarry.launch.runtime.allocator import keep_freed_memory, peak_memory
 from longcarry.model.weights import first_weights
 
 

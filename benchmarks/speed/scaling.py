@@ -12,7 +12,7 @@ from benchmarks.speed.table import Row
 from benchmarks.speed.workload import overrides_for
 from longcarry.configs.load import load_config
 from longcarry.kernels.backends import numba_kernels
-from longcarry.launch.monitoring.throughput import keep_freed_memory
+from longcarry.launch.runtime.allocator import keep_freed_memory
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State

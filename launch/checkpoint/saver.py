@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import safetensors.torch
+from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import fsync, lock, write_durably
@@ -27,7 +28,8 @@ from longcarry.launch.checkpoint.format import (
     read_checkpoint,
 )
 from longcarry.launch.runtime.ranks import Ranks
-from longcarry.launch.trainer.state import Files
+
+type Files = dict[str, dict[str, Tensor]]  # the tensors of each file, by its path in the checkpoint
 
 SECONDS_TO_FINISH_AFTER_A_CRASH = 15
 

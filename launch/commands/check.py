@@ -26,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.launch import plan
     from longcarry.launch.corpora import open_corpora
     from longcarry.launch.engine.settings import deepspeed_config
-    from longcarry.launch.run.decision import judge
+    from longcarry.launch.run.decision import decide_start
     from longcarry.launch.run.resume import Alone, find_checkpoint
     from longcarry.launch.run.run_folder import require_usable
     from longcarry.model.audit import TOLERANCE, audit
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
         for opened in (*(part.corpus for part in mixture.parts), *held_out.values()):
             for span in {opened.spans * part // 16 for part in range(16)}:
                 opened.documents(span)
-    verdict = judge(config, mixture, find_checkpoint(config, Alone()), options.amend)
+    verdict = decide_start(config, mixture, find_checkpoint(config, Alone()), options.amend)
     shapes = shapes_of(config.model)
     memory = plan.memory(config, shapes, ranks) | {"activations": plan.working_memory(config, shapes, ranks)}
     print(plan.summary(config, layout, ranks, "GPUs", mixture))

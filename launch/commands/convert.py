@@ -20,8 +20,8 @@ def run(options: argparse.Namespace) -> None:
     source = read_pretrained(options.model)
 
     from longcarry.data.tokenizer.exported import stop_ids
-    from longcarry.launch.engine.settings import DTYPES
     from longcarry.launch.model_tokenizer import load_recorded, tokenizer_of
+    from longcarry.launch.runtime.precision import DTYPES
     from longcarry.launch.saved import vocabulary_of
     from longcarry.model.hub.export import write_export
     from longcarry.model.weights import first_weights, parameters_by_part

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> None:
 
     from longcarry.launch.diagnosis.examine import examine
     from longcarry.launch.diagnosis.table import rows_of, show
-    from longcarry.launch.runtime.ranks import join
+    from longcarry.launch.engine.process_group import join
 
     with join(watchdog) as ranks:
         rows = rows_of(ranks.gather(examine(config, ranks)))

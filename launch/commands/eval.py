@@ -29,8 +29,8 @@ def run(options: argparse.Namespace) -> None:
     watchdog, layout = Watchdog(rank, HANG_MINUTES), assign_lanes(options.lanes, options.micro_batch, rank, ranks)
     quieten_deepspeed()
 
+    from longcarry.launch.engine.process_group import join
     from longcarry.launch.evaluation.standalone import evaluate_saved
-    from longcarry.launch.runtime.ranks import join
 
     with join(watchdog) as joined:
         evaluate_saved(options, layout, joined)

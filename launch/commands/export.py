@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from longcarry.configs.errors import UserError
     from longcarry.data.tokenizer.exported import stop_ids
-    from longcarry.launch.engine.settings import DTYPES
     from longcarry.launch.model_tokenizer import load_recorded
+    from longcarry.launch.runtime.precision import DTYPES
     from longcarry.launch.saved import find_model, vocabulary_of
     from longcarry.model.hub.export import is_stock, write_export
 

@@ -40,9 +40,9 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from longcarry.data.tokenizer.exported import stop_ids
-    from longcarry.launch.engine.settings import DTYPES
     from longcarry.launch.model_tokenizer import load_recorded
     from longcarry.launch.runtime.gpus import cuda_fault
+    from longcarry.launch.runtime.precision import DTYPES
     from longcarry.launch.saved import find_model
     from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
     from longcarry.model.state import State

@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> None:
     if not config.log.deepspeed:
         quieten_deepspeed()
 
-    from longcarry.launch.runtime.ranks import join
+    from longcarry.launch.engine.process_group import join
     from longcarry.launch.trainer.job import train
 
     with join(watchdog, config.log.deepspeed) as joined:

@@ -10,10 +10,10 @@ from longcarry.configs.schema import Config
 from longcarry.kernels.checks import verdicts
 from longcarry.launch.diagnosis import folder, rates
 from longcarry.launch.diagnosis.table import Findings
-from longcarry.launch.engine.settings import DTYPES
 from longcarry.launch.runtime.environment import node_name
 from longcarry.launch.runtime.gpus import driver_version
 from longcarry.launch.runtime.kernel_choice import back_end_of, installed_back_end, kernels_named
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 
 PACKAGES = ("longcarry", "triton", "deepspeed")

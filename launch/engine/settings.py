@@ -6,7 +6,6 @@ import torch
 
 from longcarry.configs.schema import Config
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 MAX_BUCKET = 100_000_000
 
 

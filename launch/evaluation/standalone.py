@@ -16,12 +16,12 @@ from longcarry.data.prepare.recall import Recall
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.sources import open_source
 from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
-from longcarry.launch.engine.settings import DTYPES
 from longcarry.launch.evaluation.recall import TRIALS
 from longcarry.launch.evaluation.report import Report, evaluate
 from longcarry.launch.evaluation.scorer import Scorer
 from longcarry.launch.pairing import check_model_reads, check_spelling, check_stated_tokenizer, follow_model
 from longcarry.launch.runtime.kernel_choice import checked_kernels, fastest
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.saved import Saved, find_model
 from longcarry.model.block import Execution

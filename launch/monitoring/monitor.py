@@ -1,8 +1,10 @@
-"""What is measured and logged after a step."""
+"""What is measured and logged after a step. To add a metric, add it to the values in `Monitor.log`."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from longcarry.data.loader import samplers
+from longcarry.data.loader.lanes import Cursor
 from longcarry.data.loader.layout import Layout
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
@@ -14,71 +16,85 @@ from longcarry.launch.monitoring import throughput
 from longcarry.launch.monitoring.memory_health import vitals
 from longcarry.launch.monitoring.samples import continuation
 from longcarry.launch.monitoring.sinks import Metrics
-from longcarry.launch.trainer.state import TrainState
+from longcarry.launch.runtime.allocator import peak_memory
+
+
+class Timing(NamedTuple):
+    """One rank's seconds."""
+
+    step: float  # including the wait for data
+    data_wait: float
 
 
 class Monitor(NamedTuple):
+    engine: Engine
+    layout: Layout
     mixture: Mixture
     held_out: dict[str, Corpus]
     tokenizer: Tokenizer
-    layout: Layout
-    metrics: Metrics | None  # the first rank's
+    metrics: Metrics | None  # only the first rank has them
 
     def log(
-        self, engine: Engine, progress: TrainState, values: dict[str, float], seconds: float, waited: float, last: bool
+        self, step: int, cursors: Mapping[int, Cursor], values: dict[str, float], timing: Timing, is_last: bool
     ) -> None:
-        """All ranks must call it together. `last` marks the end of a stage."""
-        step = progress.step
-        values = (
-            values | _speed(engine, step, seconds, waited, values["attended_keys"]) | self._by_source(engine, progress)
-        )
-        if last or step % engine.config.eval.every == 0:
-            values |= self._evaluate(engine, step)
-            self._sample(engine, step)
+        """Log a step's `values` with the monitor's own. All ranks must call it together. `is_last` ends a stage."""
+        values = values | self._speed(step, timing, values["attended_keys"])
+        values |= self._tokens_by_source(cursors)
+        if is_last or step % self.engine.config.eval.every == 0:
+            values |= self._evaluate(step)
+            self._write_samples(step)
         if self.metrics:
             self.metrics.log(step, values)
-            if last and engine.frozen:
+            if is_last and self.engine.frozen:
                 self.metrics.tell(vitals(values))
 
     def flush(self) -> None:
         if self.metrics:
             self.metrics.flush()
 
-    def _evaluate(self, engine: Engine, step: int) -> dict[str, float]:
-        config, ranks = engine.config, engine.ranks
-        data, wanted = config.data, config.eval
-        scorer = Scorer(engine.forward, engine.zero_state, config.model, ranks, self.layout, data.lanes, data.chunk)
-        if not (self.held_out or wanted.recall):
+    def _speed(self, step: int, timing: Timing, attended_keys: float) -> dict[str, float]:
+        """The time of the slowest rank, and the memory of the fullest."""
+        engine = self.engine
+        config = engine.config
+        ranks = engine.ranks
+        own = [timing.step, timing.data_wait, peak_memory(ranks.device)]
+        seconds, data_wait, memory = ranks.all_reduce_max(own).tolist()
+        rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
+        speed = {"tokens_per_s": rate, "data_wait_s": data_wait, "peak_memory_gib": memory / 2**30}
+        if peak := throughput.peak_flops(config, ranks.device):
+            flops = throughput.flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
+            speed["mfu"] = rate * flops / (peak * ranks.size)
+        return speed
+
+    def _tokens_by_source(self, cursors: Mapping[int, Cursor]) -> dict[str, float]:
+        parts = self.mixture.parts
+        own = [0.0] * len(parts)
+        for cursor in cursors.values():
+            for index, place in enumerate(cursor):
+                own[index] += place.taken
+        taken = self.engine.ranks.all_reduce_sum(own).tolist()
+        values: dict[str, float] = {"dealing": samplers.VERSION}  # `inspect` needs it to replay the step
+        for (name, corpus, _), tokens in zip(parts, taken, strict=True):
+            values[f"data/tokens/{name}"] = int(tokens)
+            values[f"data/epochs/{name}"] = tokens / corpus.manifest.tokens
+        return values
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        engine = self.engine
+        config = engine.config
+        if not (self.held_out or config.eval.recall):
             return {}
-        report = evaluate(scorer, self.held_out, self.tokenizer, wanted.tokens, wanted.recall)
-        if self.metrics and wanted.pictures:
+        data = config.data
+        scorer = Scorer(
+            engine.forward, engine.zero_state, config.model, engine.ranks, self.layout, data.lanes, data.chunk
+        )
+        report = evaluate(scorer, self.held_out, self.tokenizer, config.eval.tokens, config.eval.recall)
+        if self.metrics and config.eval.pictures:
             self.metrics.picture(step, "held_out", report.picture())
         return report.metrics()
 
-    def _sample(self, engine: Engine, step: int) -> None:
-        for number, prompt in enumerate(engine.config.eval.prompts):
-            text = continuation(engine, self.tokenizer, prompt)
+    def _write_samples(self, step: int) -> None:
+        for number, prompt in enumerate(self.engine.config.eval.prompts):
+            text = continuation(self.engine, self.tokenizer, prompt)
             if self.metrics:
                 self.metrics.text(step, f"samples/{number}", text)
-
-    def _by_source(self, engine: Engine, progress: TrainState) -> dict[str, float]:
-        parts, cursors = self.mixture.parts, progress.cursors.values()
-        values: dict[str, float] = {"dealing": samplers.VERSION}  # so that `inspect` can replay the step
-        taken = engine.ranks.all_reduce_sum(
-            [sum(cursor[part].taken for cursor in cursors) for part in range(len(parts))]
-        )
-        for (name, corpus, _), tokens in zip(parts, taken.tolist(), strict=True):
-            values |= {f"data/tokens/{name}": int(tokens), f"data/epochs/{name}": tokens / corpus.manifest.tokens}
-        return values
-
-
-def _speed(engine: Engine, step: int, seconds: float, waited: float, attended_keys: float) -> dict[str, float]:
-    """The slowest and fullest rank's figures."""
-    config, ranks = engine.config, engine.ranks
-    seconds, waited, memory = ranks.all_reduce_max([seconds, waited, throughput.peak_memory(ranks.device)]).tolist()
-    rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
-    speed = {"tokens_per_s": rate, "data_wait_s": waited, "peak_memory_gib": memory / 2**30}
-    if peak := throughput.peak_flops(config, ranks.device):
-        flops = throughput.flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
-        speed["mfu"] = rate * flops / (peak * ranks.size)
-    return speed

@@ -1,7 +1,5 @@
-"""The figures behind MFU and peak memory."""
+"""The figures behind MFU."""
 
-import ctypes
-import resource
 from collections.abc import Mapping, Sequence
 from math import prod
 
@@ -49,17 +47,3 @@ def flops_per_token(
     if model.has_depth_path:
         total += 12 * model.hidden_size * layers * (layers - 1) / 2
     return total
-
-
-def keep_freed_memory() -> None:
-    """glibc hands each large block back to the kernel, and a step on a CPU then faults every page in again."""
-    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
-    libc.mallopt(mmap_max, 0)
-    libc.mallopt(trim_threshold, -1)
-
-
-def peak_memory(device: torch.device) -> int:
-    """Bytes allocated on a GPU or resident on a CPU, since the start or since `fitting`'s last trial."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -20,14 +20,14 @@ from longcarry.launch.saved import check_source
 from longcarry.model.weights import first_weights, shapes_of
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     lines: list[str]  # for the user
     history: list[Start] | None  # with this start at its end; None where there is nothing to do
     schedules: Schedules
     keep_because: str | None = None  # why the checkpoint to go on from must never be deleted
 
 
-def judge(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend: bool) -> Verdict:
+def decide_start(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend: bool) -> Decision:
     """`checkpoint` is the one to go on from. A refusal is a `UserError`."""
     config = resolved(config)
     run_dir = Path(config.run_dir)
@@ -57,10 +57,10 @@ def judge(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend
     check_source(config.model, mixture.tokenizer)
     start.source_crc32 = _source_crc32(config.model)
     lines = [f"starting {run_dir}, which has no checkpoint", *_lines_on_changes(start)]
-    return Verdict(lines, [*history, start], schedules_of(config))
+    return Decision(lines, [*history, start], schedules_of(config))
 
 
-def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Verdict:
+def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Decision:
     config = start.config
     if start.step >= config.train.steps:
         if checkpoint.record.non_finite_steps:
@@ -68,7 +68,7 @@ def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Verdi
         if start.amended:
             raise UserError(f"{config.run_dir} has reached step {start.step}; to amend it, raise train.steps too")
         line = f"nothing to do: {config.run_dir} has reached step {start.step}; raise train.steps to go on"
-        return Verdict([line], None, {})
+        return Decision([line], None, {})
     keep_because = None
     until_here = _schedules_until(checkpoint)
     if not until_here:
@@ -79,10 +79,10 @@ def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Verdi
         keep_because = "The run was amended from here on."
     schedules, on_rates = _schedules(checkpoint, config)
     lines = [f"resuming from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
-    return Verdict([*lines, *on_rates], [*history, start], schedules, keep_because)
+    return Decision([*lines, *on_rates], [*history, start], schedules, keep_because)
 
 
-def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Verdict:
+def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Decision:
     config = start.config
     if conflicts := list(checkpoint_conflicts(checkpoint, config, mixture)):
         raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(conflicts)}")
@@ -90,7 +90,7 @@ def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture:
         raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
     schedules, on_rates = _schedules(checkpoint, config)
     lines = [f"branching from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
-    return Verdict([*lines, *on_rates], [*history, start], schedules)
+    return Decision([*lines, *on_rates], [*history, start], schedules)
 
 
 def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkpoint | None) -> Changes:

@@ -25,7 +25,7 @@ class Logged(NamedTuple):
     dealing: int  # the version of its rules
 
 
-class Retraced:
+class StepReplay:
     """One step, in which each lane reads its tokens `begin` to `end`."""
 
     def __init__(self, config: Config, run_dir: Path, mixture: Mixture, step: int) -> None:

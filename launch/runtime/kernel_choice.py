@@ -8,8 +8,8 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels, numba_fault, numba_kernels, triton_kernels
 from longcarry.kernels.checks import verdicts
-from longcarry.launch.engine.settings import DTYPES
 from longcarry.launch.runtime.fp8 import fp8_fault
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.block import Execution
 

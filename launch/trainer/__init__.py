@@ -1,1 +1,1 @@
-"""Training on DeepSpeed ZeRO. `loop.train` is the way in."""
+"""Training on DeepSpeed ZeRO. `job.train` is the entry point, and `loop` has the training loop."""

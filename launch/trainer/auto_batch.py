@@ -1,6 +1,6 @@
 """`train.micro_batch: auto`: measure a step's memory, and grow the micro-batch as far as that shows to be safe."""
 
-import ctypes
+import math
 import socket
 
 import psutil
@@ -10,30 +10,25 @@ from longcarry.configs.errors import UserError
 from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.launch.engine.engine import Engine
 from longcarry.launch.plan import carried_state
+from longcarry.launch.runtime.allocator import peak_memory, reset_peak_memory
 from longcarry.launch.runtime.ranks import Ranks
+from longcarry.launch.trainer.dry_step import dry_step, filler_loss
 
-USABLE = 0.85  # the rest is for fragmentation, evaluation and checkpoints
-MOST_FILLER = 0.03  # more would cost more than a larger pass gains
+USABLE = 0.85  # the share of a rank's memory for a step; the rest is for fragmentation, evaluation and checkpoints
+MOST_FILLER = 0.03  # a larger share of filler rows would cost more than a larger micro-batch gains
 
 
-def fit(engine: Engine) -> Layout:
-    """Changes `engine.rows` as it goes. All ranks must call it together.
+def largest_layout(engine: Engine) -> Layout:
+    """Find the largest micro-batch that fits, changing `engine.rows` on the way. All ranks must call it together.
 
     A step's memory grows at most in proportion to its rows, so each measured size bounds all larger ones. No trial
     then runs out of memory, which would leave the other ranks waiting inside a collective.
     """
-    config, ranks = engine.config, engine.ranks
-    most = -(-config.data.lanes // ranks.size)
-    dealt = (assign_lanes(config.data.lanes, rows, ranks.rank, ranks.size) for rows in range(1, most + 1))
-    layouts = {one.rows: one for one in dealt if len(one.groups) * one.rows <= (1 + MOST_FILLER) * most}
-    limit = memory_limit(config.train.memory_gib, ranks)
+    ranks = engine.ranks
+    layouts = _candidates(engine.config.data.lanes, ranks)
+    limit = memory_limit(engine.config.train.memory_gib, ranks)
     while True:
-        engine.backward(engine.filler_loss())  # every later pass of a step runs beside its gradients
-        resting = _at_rest(ranks.device)
-        engine.dry_step()
-        by_row = (_peak(ranks.device) - resting) / engine.rows
-        needs = {rows: resting + rows * by_row + carried_state(config, one) for rows, one in layouts.items()}
-        shares = dict(zip(needs, ranks.all_reduce_max([need / limit for need in needs.values()]).tolist(), strict=True))
+        shares = _memory_shares(engine, layouts, limit)
         if engine.rows == 1 and shares[1] > 1:
             raise UserError(
                 f"train.micro_batch=auto: one lane at a time takes {shares[1]:.0%} of a rank's memory; "
@@ -46,26 +41,38 @@ def fit(engine: Engine) -> Layout:
         engine.rows = rows
 
 
+def _candidates(lanes: int, ranks: Ranks) -> dict[int, Layout]:
+    """The layouts that need little filler, by their micro-batch size."""
+    lanes_per_rank = math.ceil(lanes / ranks.size)
+    layouts = {}
+    for micro_batch in range(1, lanes_per_rank + 1):
+        layout = assign_lanes(lanes, micro_batch, ranks.rank, ranks.size)
+        if len(layout.groups) * layout.rows <= (1 + MOST_FILLER) * lanes_per_rank:
+            layouts[layout.rows] = layout
+    return layouts
+
+
+def _memory_shares(engine: Engine, layouts: dict[int, Layout], limit: float) -> dict[int, float]:
+    """Measure a step of `engine.rows`, and estimate the share of `limit` that each layout takes on the fullest rank."""
+    device = engine.ranks.device
+    engine.backward(filler_loss(engine))  # all passes of a step but the first run beside its gradients
+    reset_peak_memory(device)
+    at_rest = peak_memory(device)
+    dry_step(engine)
+    per_row = (peak_memory(device) - at_rest) / engine.rows
+    needs = [at_rest + rows * per_row + carried_state(engine.config, layout) for rows, layout in layouts.items()]
+    shares = engine.ranks.all_reduce_max([need / limit for need in needs]).tolist()
+    return dict(zip(layouts, shares, strict=True))
+
+
 def memory_limit(gib: float | None, ranks: Ranks) -> float:
+    """The bytes that this rank may use: what it holds and its share of what is free, but at most `gib` GiB."""
     device = ranks.device
     if device.type == "cuda":
-        there = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        free, _ = torch.cuda.mem_get_info(device)
+        available = free + torch.cuda.memory_reserved(device)
     else:
-        sharing = ranks.gather(socket.gethostname()).count(socket.gethostname())
-        there = psutil.virtual_memory().available // sharing + _peak(device)
-    return min(there, gib * 2**30) if gib else there
-
-
-def _at_rest(device: torch.device) -> int:
-    """The bytes in use. The peak starts again from them."""
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(device)
-    else:
-        ctypes.CDLL(None).malloc_trim(0)
-    return _peak(device)
-
-
-def _peak(device: torch.device) -> int:
-    """On a CPU the process keeps the memory that it frees, so what is resident is also the peak."""
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+        host = socket.gethostname()
+        ranks_on_host = ranks.gather(host).count(host)
+        available = psutil.virtual_memory().available // ranks_on_host + peak_memory(device)
+    return min(available, gib * 2**30) if gib else available

@@ -8,6 +8,7 @@ from longcarry.data.loader.batches import MicroBatch
 from longcarry.kernels.backends import PORTABLE
 from longcarry.launch.engine.engine import Engine
 from longcarry.launch.trainer.auto_batch import USABLE, memory_limit
+from longcarry.launch.trainer.dry_step import filler
 from longcarry.launch.trainer.passes import GroupPasses, Outcome, take_passes
 from longcarry.model.state import State
 
@@ -71,7 +72,7 @@ class Recording:
 
     def __init__(self, engine: Engine, count: int) -> None:
         """On filler, so that the first replay shows any input that it ignores. Recording runs no kernel."""
-        self.chunks = [MicroBatch._make(map(engine.ranks.upload, engine.filler())) for _ in range(count)]
+        self.chunks = [MicroBatch._make(map(engine.ranks.upload, filler(engine))) for _ in range(count)]
         self.state = engine.zero_state()
         self.targets = torch.ones((), device=engine.ranks.device)
         self.graph = torch.cuda.CUDAGraph()

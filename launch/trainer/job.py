@@ -1,9 +1,7 @@
-"""One job of a run: take the folder, find where the run stands, set up, and train each stage."""
+"""One job of a run: lock the folder, find where the run stands, set up, and train each stage."""
 
 import signal
 from contextlib import ExitStack, closing
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
@@ -11,7 +9,7 @@ from longcarry.configs.schema import Config
 from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.launch.checkpoint.divergence import Streak
-from longcarry.launch.checkpoint.format import folder_name
+from longcarry.launch.checkpoint.format import Checkpoint, folder_name
 from longcarry.launch.checkpoint.saver import Saver, keep_for_good
 from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.corpora import open_corpora, with_held_out
@@ -21,106 +19,135 @@ from longcarry.launch.monitoring.monitor import Monitor
 from longcarry.launch.monitoring.sinks import Metrics, supersede_after
 from longcarry.launch.plan import summary
 from longcarry.launch.run import run_folder
-from longcarry.launch.run.decision import Verdict, judge
+from longcarry.launch.run.decision import Decision, decide_start
 from longcarry.launch.run.history import write_history
 from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
 from longcarry.launch.runtime.kernel_choice import choose_execution
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.runtime.watchdog import PLANNED
-from longcarry.launch.trainer.auto_batch import fit
-from longcarry.launch.trainer.loop import Run
+from longcarry.launch.trainer.auto_batch import largest_layout
+from longcarry.launch.trainer.loop import Trainer
 from longcarry.launch.trainer.proof import prove
+from longcarry.launch.trainer.stages import stages_after
 from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
 
 
 def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
     """Start the run in `config.run_dir`, or resume it. Returns the exit status."""
-    run_dir = config.run_folder
-    with ExitStack() as stack:
-        _hold(run_dir, ranks, stack)
-        given = config
-        config = ranks.on_rank_zero(lambda: with_held_out(given))
-        mixture, held_out = ranks.on_rank_zero(lambda: open_corpora(config, run_dir))
-        checkpoint = find_checkpoint(config, ranks)
-        verdict = ranks.on_rank_zero(partial(judge, given, mixture, checkpoint, amend))
-        if verdict.history is None:
-            ranks.say("\n".join(verdict.lines))
+    with ExitStack() as resources:
+        _lock_run_folder(config.run_folder, ranks, resources)
+        job = Job(config, ranks, amend, resources)
+        if job.decision.history is None:
+            ranks.say("\n".join(job.decision.lines))
             return 0
-        step = verdict.history[-1].step
-        ranks.on_rank_zero(lambda: limit_restarts(run_dir, step, config.train.max_restarts))
-        execution = choose_execution(config, ranks)
-        tokenizer = mixture.parts[0].corpus.load_tokenizer()
-        engine, layout = _engine(config, execution, ranks, frozen=step < config.train.frozen_steps)
-        ranks.say(summary(config, layout, ranks.size, ranks.device.type, mixture))
-        ranks.say("\n".join(verdict.lines))
-        progress = restore(engine, layout, stream_of(config, mixture), checkpoint)
-        non_finite = checkpoint.record.non_finite_steps if checkpoint else 0
-        saver = stack.enter_context(closing(Saver(run_dir / "checkpoints", config.checkpoint, ranks)))
-        metrics = None
-        if ranks.is_first:
-            _record_start(run_dir, verdict, tokenizer_to_keep(config.model, tokenizer, checkpoint))
-            metrics = stack.enter_context(closing(Metrics(run_dir, step, config.train.steps)))
-        del checkpoint  # so that its run can prune it
-        stack.enter_context(ranks.watchdog.guard())
-        monitor = Monitor(mixture, held_out, tokenizer, layout, metrics)
-        streak = Streak(skipped=non_finite, non_finite=non_finite)
-        run = Run(engine, layout, mixture, verdict.schedules, progress, streak, saver, monitor)
-        stop = run.loop()
-        if not stop and run.progress.step < config.train.steps:
-            ranks.say("the backbone thaws")
-            run = _thawed(run, execution)
-            stop = run.loop()
-    if run.progress.step == config.train.steps:
-        ranks.say(f"finished; to see the curves: tensorboard --logdir {run_dir}")
+        stop = job.train_stages()
+    if job.step == config.train.steps:
+        ranks.say(f"finished; to see the curves: tensorboard --logdir {config.run_folder}")
         return 0
     cause = "as asked" if stop == PLANNED else f"on {signal.Signals(stop).name}"
-    ranks.say(f"stopped {cause}, and saved step {run.progress.step}; the same command resumes")
+    ranks.say(f"stopped {cause}, and saved step {job.step}; the same command resumes")
     return 0 if stop == PLANNED else 128 + stop
 
 
-def _hold(run_dir: Path, ranks: Ranks, stack: ExitStack) -> None:
-    def hold() -> None:
-        stack.enter_context(run_folder.hold(run_dir))
+class Job:
+    """All that a job keeps from one stage to the next."""
 
-    ranks.on_rank_zero(hold)
-    if not all(ranks.gather((run_dir / run_folder.LOCK).exists())):
+    def __init__(self, given: Config, ranks: Ranks, amend: bool, resources: ExitStack) -> None:
+        """Open the data, and decide how the run goes on. `resources` closes what the job opens later."""
+        self.ranks = ranks
+        self.resources = resources
+        self.config = ranks.on_rank_zero(lambda: with_held_out(given))
+        self.mixture, self.held_out = ranks.on_rank_zero(lambda: open_corpora(self.config, given.run_folder))
+        self.checkpoint = find_checkpoint(self.config, ranks)  # the one that the next stage starts from
+        self.decision = ranks.on_rank_zero(lambda: decide_start(given, self.mixture, self.checkpoint, amend))
+        self.step = self.checkpoint.record.step if self.checkpoint else 0
+
+    def train_stages(self) -> int:
+        """Returns the signal that stopped the run, or 0 if it reached its last step."""
+        config = self.config
+        ranks = self.ranks
+        ranks.on_rank_zero(lambda: limit_restarts(config.run_folder, self.step, config.train.max_restarts))
+        execution = choose_execution(config, ranks)
+        tokenizer = self.mixture.parts[0].corpus.load_tokenizer()
+        non_finite = self.checkpoint.record.non_finite_steps if self.checkpoint else 0
+        streak = Streak(skipped=non_finite, non_finite=non_finite)
+
+        for number, stage in enumerate(stages_after(self.step, config.train)):
+            engine, layout = _build_engine(config, execution, ranks, stage.frozen)
+            if number == 0:
+                ranks.say(summary(config, layout, ranks.size, ranks.device.type, self.mixture))
+                ranks.say("\n".join(self.decision.lines))
+            train_state = restore(engine, layout, stream_of(config, self.mixture), self.checkpoint)
+            if number == 0:
+                saver, metrics = self._open_outputs(tokenizer)
+            self.checkpoint = None  # this releases its lock, so that it can be pruned
+
+            monitor = Monitor(engine, layout, self.mixture, self.held_out, tokenizer, metrics)
+            trainer = Trainer(
+                engine, layout, self.mixture, self.decision.schedules, train_state, streak, saver, monitor
+            )
+            stop = trainer.train_until(stage.last_step)
+            self.step = train_state.step
+            if stop or self.step == config.train.steps:
+                break
+
+            ranks.say("the backbone thaws")
+            engine.close()
+            train_state.states.clear()  # or they would take memory beside the next stage's
+            self.checkpoint = self._checkpoint_just_saved()
+        return stop
+
+    def _open_outputs(self, tokenizer: Tokenizer) -> tuple[Saver, Metrics | None]:
+        """Record this start in the run folder. It comes last, so that a failed start leaves the run as it was."""
+        config = self.config
+        run_dir = config.run_folder
+        saver = Saver(run_dir / "checkpoints", config.checkpoint, self.ranks)
+        self.resources.callback(saver.close)
+        metrics = None
+        if self.ranks.is_first:
+            _record_start(run_dir, self.decision, tokenizer_to_keep(config.model, tokenizer, self.checkpoint))
+            metrics = Metrics(run_dir, self.step, config.train.steps)
+            self.resources.callback(metrics.close)
+        self.resources.enter_context(self.ranks.watchdog.guard())
+        return saver, metrics
+
+    def _checkpoint_just_saved(self) -> Checkpoint:
+        checkpoint = find_checkpoint(self.config, self.ranks)
+        if checkpoint is None or checkpoint.record.step != self.step:
+            raise UserError(f"the checkpoint of step {self.step} is not whole; run the same command again")
+        return checkpoint
+
+
+def _lock_run_folder(run_dir: Path, ranks: Ranks, resources: ExitStack) -> None:
+    def lock() -> None:
+        resources.enter_context(run_folder.hold(run_dir))
+
+    ranks.on_rank_zero(lock)
+    sees_the_lock = (run_dir / run_folder.LOCK).exists()
+    if not all(ranks.gather(sees_the_lock)):
         raise UserError(f"run_dir {run_dir} must be on a file system that every node shares")
 
 
-def _record_start(run_dir: Path, verdict: Verdict, tokenizer: Tokenizer) -> None:
-    """In an order that leaves a run that the same command goes on with, wherever it is cut short."""
-    assert verdict.history is not None
-    start = verdict.history[-1]
-    checkpoints = run_dir / "checkpoints"
-    if verdict.keep_because:
-        keep_for_good(checkpoints / folder_name(start.step), verdict.keep_because)
-    set_aside_after(checkpoints, start.step)
-    run_folder.copy_own_config(run_dir)
-    write_history(run_dir, verdict.history)
-    supersede_after(run_dir, start.step if start.action == "resume" else 0)
-    run_folder.write_config(start.config)
-    run_folder.write_tokenizer(run_dir, tokenizer)
-
-
-def _thawed(run: Run, execution: Execution) -> Run:
-    """On a fresh engine, from the checkpoint that ended the frozen stage."""
-    config = run.engine.config
-    ranks = run.engine.ranks
-    run.engine.close()
-    run.progress.states.clear()  # or `fit` would count them beside the next stage's
-    checkpoint = find_checkpoint(config, ranks)
-    if checkpoint is None or checkpoint.record.step != run.progress.step:
-        raise UserError(f"the checkpoint of step {run.progress.step} is not whole; run the same command again")
-    engine, layout = _engine(config, execution, ranks, frozen=False)
-    progress = restore(engine, layout, stream_of(config, run.mixture), checkpoint)
-    return replace(run, engine=engine, layout=layout, progress=progress, monitor=run.monitor._replace(layout=layout))
-
-
-def _engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
+def _build_engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
     layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
     if config.train.micro_batch == "auto":
         with closing(Engine(config, execution, layout.rows, ranks, frozen)) as trial:
-            layout = fit(trial)
-    prove(config, execution, layout.rows, ranks, frozen)  # before the engine, so that it has the device's memory
+            layout = largest_layout(trial)
+    prove(config, execution, layout.rows, ranks, frozen)  # it goes first, so that it has all the device's memory
     return Engine(config, execution, layout.rows, ranks, frozen), layout
+
+
+def _record_start(run_dir: Path, decision: Decision, tokenizer: Tokenizer) -> None:
+    """The order matters: if the job is killed between any two of these writes, the same command still resumes."""
+    assert decision.history is not None
+    start = decision.history[-1]
+    checkpoints = run_dir / "checkpoints"
+    if decision.keep_because:
+        keep_for_good(checkpoints / folder_name(start.step), decision.keep_because)
+    set_aside_after(checkpoints, start.step)
+    run_folder.copy_own_config(run_dir)
+    write_history(run_dir, decision.history)
+    supersede_after(run_dir, start.step if start.action == "resume" else 0)
+    run_folder.write_config(start.config)
+    run_folder.write_tokenizer(run_dir, tokenizer)

@@ -1,6 +1,7 @@
 """The training loop: take chunks, carry state, step, log, save."""
 
 import time
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NoReturn
 from torch.profiler import profile
 
 from longcarry.configs.errors import UserError
+from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import batches
 from longcarry.data.loader.layout import Layout
 from longcarry.data.loader.mixture import Mixture
@@ -17,7 +19,7 @@ from longcarry.launch.checkpoint.format import Record, folder_name
 from longcarry.launch.checkpoint.saver import Saver, keep_for_good
 from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.engine.engine import Engine
-from longcarry.launch.monitoring.monitor import Monitor
+from longcarry.launch.monitoring.monitor import Monitor, Timing
 from longcarry.launch.optim.schedule import Schedules
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
@@ -28,95 +30,98 @@ STOP_FILE = "STOP"
 
 
 @dataclass
-class Run:
+class Trainer:
+    """Trains one stage of a run."""
+
     engine: Engine
     layout: Layout
     mixture: Mixture
     schedules: Schedules
-    progress: TrainState
+    train_state: TrainState
     streak: Streak
     saver: Saver
     monitor: Monitor
 
-    @property
-    def folder(self) -> Path:
-        return self.engine.config.run_folder
-
-    def loop(self) -> int:
-        """To the end of the run, or of its frozen steps. Returns the signal that stopped it, or 0."""
-        engine, config, progress = self.engine, self.engine.config, self.progress
-        stream = batches(self.mixture, config.data, config.seed, self.layout, progress.cursors, progress.step)
-        end = min(config.train.frozen_steps, config.train.steps) if engine.frozen else config.train.steps
-        passes = fastest_passes(engine)
+    def train_until(self, last_step: int) -> int:
+        """Returns the signal that stopped training, or 0 if nothing did."""
+        config = self.config
+        train_state = self.train_state
+        loader = batches(self.mixture, config.data, config.seed, self.layout, train_state.cursors, train_state.step)
+        passes = fastest_passes(self.engine)
         while True:
+            # Take the next chunks of every lane.
             began = time.perf_counter()
-            batch = next(stream)
-            waited = time.perf_counter() - began
-            with self._profiled(progress.step + 1):
-                values = take_step(engine, self.layout, batch, self.schedules, progress, passes)
-            step, last = progress.step, progress.step == end
-            self.monitor.log(engine, progress, values, time.perf_counter() - began, waited, last)
+            batch = next(loader)
+            data_wait = time.perf_counter() - began
 
-            self.streak.count(values)
-            if self.streak.skipped > config.train.max_skipped_steps:
-                self._give_up()
-            if not self.streak.skipped:
-                self.saver.prune()
+            # Run forward and backward over them, carrying each lane's state along, and update the weights.
+            with self._profiler(train_state.step + 1):
+                values = take_step(self.engine, self.layout, batch, self.schedules, train_state, passes)
+            timing = Timing(step=time.perf_counter() - began, data_wait=data_wait)
+            is_last = train_state.step == last_step
 
-            stop, overdue = map(
-                int, engine.ranks.all_reduce_max([self._stop_request(), self.saver.is_overdue()]).tolist()
-            )
-            if stop or last or overdue or step % config.checkpoint.every == 0 or config.checkpoint.is_milestone(step):
+            # Log, and evaluate when that is due.
+            self.monitor.log(train_state.step, train_state.cursors, values, timing, is_last)
+            self._watch_for_divergence(values)
+
+            # Save when that is due, and always before stopping.
+            stop, is_save_due = self._agree_on_stop_and_save()
+            if stop or is_last or is_save_due:
                 self._save()
-            if stop or last:
-                self._wind_up(stop)
+            if stop or is_last:
+                self._finish(stop)
                 return stop
 
-    def _wind_up(self, stop: int) -> None:
-        is_finished = self.progress.step == self.engine.config.train.steps
-        if is_finished and not self.streak.non_finite:
-            self.saver.prune()  # no step follows to prove the last weights
-        self.saver.wait()
-        if stop or is_finished:
-            self.engine.ranks.on_rank_zero(lambda: (self.folder / STOP_FILE).unlink(missing_ok=True))
-        if is_finished and self.streak.non_finite:
-            self._give_up()
+    @property
+    def config(self) -> Config:
+        return self.engine.config
 
-    def _give_up(self) -> NoReturn:
-        def keep_the_way_back() -> UserError:
-            place = self.saver.folder, self.progress.step, self.streak.skipped
-            if sound := last_sound_checkpoint(*place):
-                keep_for_good(sound, "This is the last checkpoint before a streak of skipped steps.")
-            return diverged(*place)
+    @property
+    def _stop_file(self) -> Path:
+        return self.config.run_folder / STOP_FILE
 
-        self.saver.wait()
-        raise self.engine.ranks.on_rank_zero(keep_the_way_back)
-
-    def _profiled(self, step: int) -> AbstractContextManager[object]:
-        if not (self.engine.ranks.is_first and step in self.engine.config.train.profile):
+    def _profiler(self, step: int) -> AbstractContextManager[object]:
+        if not (self.engine.ranks.is_first and step in self.config.train.profile):
             return nullcontext()
-        path = self.folder / f"profile-{folder_name(step)}.json.gz"
+        path = self.config.run_folder / f"profile-{folder_name(step)}.json.gz"
         return profile(
             record_shapes=True,
-            acc_events=True,  # or torch 2.11 warns about a schedule that there is not
+            acc_events=True,  # or torch 2.11 warns about a profiler schedule, though there is none
             on_trace_ready=lambda trace: trace.export_chrome_trace(str(path)),
         )
 
-    def _stop_request(self) -> int:
+    def _watch_for_divergence(self, values: Mapping[str, float]) -> None:
+        """Give up after too many skipped steps. A good step shows that the last checkpoint can replace older ones."""
+        self.streak.count(values)
+        if self.streak.skipped > self.config.train.max_skipped_steps:
+            self._give_up()
+        if not self.streak.skipped:
+            self.saver.prune()
+
+    def _agree_on_stop_and_save(self) -> tuple[int, bool]:
+        """Returns the signal to stop on, or 0, and whether to save. One rank's signal or clock decides for all."""
         ranks = self.engine.ranks
-        return ranks.watchdog.stop or (PLANNED if ranks.is_first and (self.folder / STOP_FILE).exists() else 0)
+        request = ranks.watchdog.stop
+        if not request and ranks.is_first and self._stop_file.exists():
+            request = PLANNED
+        stop, is_overdue = ranks.all_reduce_max([request, self.saver.is_overdue()]).tolist()
+        step = self.train_state.step
+        checkpoints = self.config.checkpoint
+        is_scheduled = step % checkpoints.every == 0 or checkpoints.is_milestone(step)
+        return int(stop), is_scheduled or bool(is_overdue)
 
     def _save(self) -> None:
-        config, progress = self.engine.config, self.progress
+        config = self.config
+        train_state = self.train_state
         self.monitor.flush()
         record = Record(
-            step=progress.step,
+            step=train_state.step,
             optimizer=config.optimizer.name,
             updates=self.engine.updates,
-            tokens=progress.tokens,
-            recent_losses=progress.recent_losses,
-            milestone=config.checkpoint.is_milestone(progress.step),
-            branched_from=progress.branched_from,
+            tokens=train_state.tokens,
+            recent_losses=train_state.recent_losses,
+            milestone=config.checkpoint.is_milestone(train_state.step),
+            branched_from=train_state.branched_from,
             model=config.model,
             tokenizer=self.mixture.tokenizer,
             stream=stream_of(config, self.mixture),
@@ -124,4 +129,26 @@ class Run:
             non_finite_steps=self.streak.non_finite,
         )
         self.saver.wait()
-        self.saver.save(record, snapshot(self.engine, self.layout, progress))
+        self.saver.save(record, snapshot(self.engine, self.layout, train_state))
+
+    def _finish(self, stop: int) -> None:
+        is_run_over = self.train_state.step == self.config.train.steps
+        if is_run_over and not self.streak.non_finite:
+            self.saver.prune()  # no later step will come to show that the last weights are sound
+        self.saver.wait()
+        if stop or is_run_over:
+            self.engine.ranks.on_rank_zero(lambda: self._stop_file.unlink(missing_ok=True))
+        if is_run_over and self.streak.non_finite:
+            self._give_up()
+
+    def _give_up(self) -> NoReturn:
+        self.saver.wait()
+        raise self.engine.ranks.on_rank_zero(self._keep_last_sound_checkpoint)
+
+    def _keep_last_sound_checkpoint(self) -> UserError:
+        """Protect it from pruning. Returns the error that tells the user how to go on from it."""
+        step = self.train_state.step
+        sound = last_sound_checkpoint(self.saver.folder, step, self.streak.skipped)
+        if sound:
+            keep_for_good(sound, "This is the last checkpoint before a streak of skipped steps.")
+        return diverged(self.saver.folder, step, self.streak.skipped)

@@ -21,9 +21,9 @@ from longcarry.data.loader.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.engine.engine import resemble_zero_3
-from longcarry.launch.engine.settings import DTYPES
 from longcarry.launch.optim.optimizer import learns
 from longcarry.launch.runtime.fp8 import use_fp8
+from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
 from longcarry.model.block import Execution

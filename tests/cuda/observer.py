@@ -19,7 +19,7 @@ class Observer:
     def __init__(self):
         self.faults = set()
         self.peaks = []
-        self._phase = "start"  # then "proof", "rehearsal" and "steps", for each stage
+        self._phase = "start"  # then "proof", "dry step" and "steps", for each stage
         self._in_passes = False
         self._is_under_way = False
         self._proved = set()
@@ -35,14 +35,14 @@ class Observer:
         def prove(errors, *arguments):
             self._phase = "proof"
             result = errors(*arguments)
-            self._phase = "rehearsal"
+            self._phase = "dry step"
             self._graphs = counters["stats"]["unique_graphs"]
             return result
 
-        @around(loop.Run, "loop")
-        def take_steps(steps, run):
+        @around(loop.Trainer, "train_until")
+        def take_steps(train_until, *arguments):
             self._phase = "steps"
-            stop = steps(run)
+            stop = train_until(*arguments)
             if late := counters["stats"]["unique_graphs"] - self._graphs:
                 self.faults.add(f"recompilation: {late} graphs were compiled after the proof")
             self.peaks.append(torch.cuda.max_memory_allocated())

@@ -64,20 +64,20 @@ def for_other_ranks():
         store.set(f"longcarry/cuda-fault/{rank}", "")
     dist.rendezvous = lambda *_, **__: iter([(store, 0, size)])
 
-    @around(loop.Run, "_save")
-    def save_with_the_others(save, run):
-        save(run)
-        files = _write_missing_files(run)
+    @around(loop.Trainer, "_save")
+    def save_with_the_others(save, trainer):
+        save(trainer)
+        files = _write_missing_files(trainer)
         for rank in range(1, size):
-            run.engine.ranks.store.set(f"{run.saver._job}/{run.progress.step}/{rank}", json.dumps(files))
+            trainer.engine.ranks.store.set(f"{trainer.saver._job}/{trainer.train_state.step}/{rank}", json.dumps(files))
             files = {}
 
 
-def _write_missing_files(run):
+def _write_missing_files(trainer):
     """Once the first rank has written its own. Files of one shape are links to one file. Returns their checksums."""
-    engine = run.engine
-    engine.ranks.store.wait([f"{run.saver._job}/{run.progress.step}/0"])
-    folder = run.saver.folder / f".partial-{folder_name(run.progress.step)}"
+    engine = trainer.engine
+    engine.ranks.store.wait([f"{trainer.saver._job}/{trainer.train_state.step}/0"])
+    folder = trainer.saver.folder / f".partial-{folder_name(trainer.train_state.step)}"
     originals = {}
     checksums = {}
     for name, shape in engine.shapes.items():

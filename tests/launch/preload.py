@@ -7,6 +7,7 @@ os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRE
 import deepspeed.ops
 import deepspeed.runtime.zero.muon.muon_optimizer
 
+import longcarry.launch.engine.process_group
 import longcarry.launch.trainer.job  # noqa: F401
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # as `join` does; the first look probes the processor

@@ -92,7 +92,7 @@ def wait_until(condition, seconds, what):
 
 
 def _joined(function, *arguments):
-    from longcarry.launch.runtime.ranks import join
+    from longcarry.launch.engine.process_group import join
     from longcarry.launch.runtime.watchdog import Watchdog
 
     with join(Watchdog(int(os.environ["RANK"]), hang_minutes=5)) as ranks:

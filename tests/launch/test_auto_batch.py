@@ -15,14 +15,14 @@ def resident():
 
 def fit_with_room(ranks, config_file, rooms):
     from longcarry.launch.engine.engine import Engine
-    from longcarry.launch.trainer.auto_batch import USABLE, fit
+    from longcarry.launch.trainer.auto_batch import USABLE, largest_layout
     from longcarry.model.block import Execution
 
     engine = Engine(load_config(str(config_file), WIDE), Execution(), 1, ranks)
     before = resident()
     limit = (before + rooms[ranks.rank]) / USABLE
     engine.config = load_config(str(config_file), [*WIDE, f"train.memory_gib={limit / 2**30}"])
-    layout = fit(engine)
+    layout = largest_layout(engine)
     assert layout.rows == engine.rows
     return layout.rows, (resident() - before) / rooms[ranks.rank]
 

@@ -10,11 +10,12 @@ KEYS = ["train.precision=bf16", "train.steps=3", "train.micro_batch=2", "data.ra
 def train_on_a_stand_in(mistake, arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import cuda_graph
+    from longcarry.launch.trainer.dry_step import filler
     from longcarry.launch.trainer.passes import take_passes
 
     class Recording:
         def __init__(self, engine, count):
-            self.chunks = [engine.filler()] * count
+            self.chunks = [filler(engine)] * count
 
         def replay(self, engine, chunks, state, targets):
             if mistake == "an ignored state":

@@ -32,9 +32,10 @@ def configured(config_file, zero):
 
 def started(config, ranks, rows=1):
     from longcarry.launch.engine.engine import Engine
+    from longcarry.launch.trainer.dry_step import start_engine
 
     engine = Engine(config, Execution(), rows, ranks)
-    engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
+    start_engine(engine, lambda name, shape: initial_weight(config.model, config.seed, name, shape))
     return engine
 
 
@@ -54,8 +55,10 @@ def step_on(engine, rows, states):
 
     layout = assign_lanes(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), progress := TrainState(states))
-    states[:] = progress.states
+    values = take_step(
+        engine, layout, Batch(groups, {}), schedules_of(engine.config), train_state := TrainState(states)
+    )
+    states[:] = train_state.states
     return values
 
 
@@ -201,17 +204,18 @@ def graphs_after_the_rehearsal(ranks, config):
     from torch._dynamo.utils import counters
 
     from longcarry.launch.engine.engine import Engine
+    from longcarry.launch.trainer.dry_step import start_engine
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
     with torch.compiler.set_stance(force_backend="eager"):
         engine = Engine(config, Execution(compiled=True), 1, ranks)
-        engine.begin(lambda name, shape: initial_weight(config.model, config.seed, name, shape))
+        start_engine(engine, lambda name, shape: initial_weight(config.model, config.seed, name, shape))
         rehearsed = counters["stats"]["unique_graphs"]
-        batch, progress = Batch([[random_rows(1, 16) for _ in range(3)]], {}), TrainState([engine.zero_state()])
+        batch, train_state = Batch([[random_rows(1, 16) for _ in range(3)]], {}), TrainState([engine.zero_state()])
         coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
         with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
-            take_step(engine, assign_lanes(1, 1, 0, 1), batch, schedules_of(engine.config), progress)
+            take_step(engine, assign_lanes(1, 1, 0, 1), batch, schedules_of(engine.config), train_state)
     return rehearsed, counters["stats"]["unique_graphs"], lost.call_count
 
 

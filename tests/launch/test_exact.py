@@ -22,17 +22,18 @@ CHUNKS, CHUNK = 8, 5
 
 def gradients(ranks, config, weights, rows):
     from longcarry.launch.engine.engine import Engine
+    from longcarry.launch.trainer.dry_step import start_engine
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
     layout = assign_lanes(2, 1, ranks.rank, ranks.size)
     kernels = triton_kernels("cpu") if config.train.kernels else PORTABLE
     engine = Engine(config, Execution(kernels, False, config.train.activation_checkpointing), 1, ranks)
-    engine.begin(lambda name, _: weights[name])
+    start_engine(engine, lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
-    take_step(engine, layout, batch, schedules_of(config), progress := TrainState([engine.zero_state()]))
-    return {name: engine.get(name, "exp_avg") for name in weights}, progress.states[0].layers[1].c
+    take_step(engine, layout, batch, schedules_of(config), train_state := TrainState([engine.zero_state()]))
+    return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states[0].layers[1].c
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.faults import FAULTS, campaign
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
+from tests.launch.fault_campaign import FAULTS, campaign
 from tests.launch.ranks import (
     Running,
     board_points,
@@ -208,10 +208,10 @@ def _train_until_rank_1(what, arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import loop
 
-    def the_place_of_the_fault(engine, layout, batch, schedules, progress, passes, itself=loop.take_step):
-        if os.environ["RANK"] == "1" and progress.step == 4:
+    def the_place_of_the_fault(engine, layout, batch, schedules, train_state, passes, itself=loop.take_step):
+        if os.environ["RANK"] == "1" and train_state.step == 4:
             time.sleep(1000) if what == "hangs" else 1 / 0
-        return itself(engine, layout, batch, schedules, progress, passes)
+        return itself(engine, layout, batch, schedules, train_state, passes)
 
     with mock.patch.object(loop, "take_step", the_place_of_the_fault):
         main(["train", *map(str, arguments)])

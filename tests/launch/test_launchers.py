@@ -94,11 +94,14 @@ def test_compiled_kernels_are_cached_on_the_node_and_not_at_home(tmp_path):
 
 
 def _device_chosen(visible):
-    from longcarry.launch.runtime import ranks
+    from longcarry.launch.engine import process_group
 
-    gpus = mock.Mock(wraps=ranks.get_accelerator())
-    gpus.device_name.return_value, gpus.device_count.return_value, gpus.set_device.return_value = "cuda", visible, None
-    with mock.patch.object(ranks, "get_accelerator", return_value=gpus), ranks.join(mock.Mock(hang_seconds=60)):
+    gpus = mock.Mock(wraps=process_group.get_accelerator())
+    gpus.device_name.return_value = "cuda"
+    gpus.device_count.return_value = visible
+    gpus.set_device.return_value = None
+    watchdog = mock.Mock(hang_seconds=60)
+    with mock.patch.object(process_group, "get_accelerator", return_value=gpus), process_group.join(watchdog):
         return gpus.set_device.call_args.args[0], int(os.environ["LOCAL_RANK"])
 
 

@@ -51,7 +51,7 @@ def _train_counting_launches(arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import loop
 
-    loop_itself, launched = loop.Run.loop, set()
+    loop_itself, launched = loop.Trainer.train_until, set()
 
     def watched(*given):
         with mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run) as run:
@@ -59,7 +59,7 @@ def _train_counting_launches(arguments):
         launched.update(call.args[0].fn.__name__ for call in run.call_args_list)
         return stop
 
-    with mock.patch.object(loop.Run, "loop", watched):
+    with mock.patch.object(loop.Trainer, "train_until", watched):
         main(["train", *arguments])
     return launched
 

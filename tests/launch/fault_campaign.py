@@ -1,0 +1,88 @@
+"""Train through faults at random moments, and demand the losses of the unbroken run, bit for bit."""
+
+import contextlib
+import itertools
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+from tests.launch.ranks import Running, board_points, column, metrics, start_training, steps_logged, train, wait_until
+from tests.runs import write_run
+
+FAULTS = ("kill one", "kill all", "kill one in a save", "kill all in a save", "SIGTERM", "full disk", "truncated file")
+CURVES = ("loss", "grad_norm", "lr", "tokens", "val_loss")
+
+
+def checkpoints(run_dir: Path) -> list[Path]:
+    return sorted(run_dir.glob("checkpoints/step-*"))
+
+
+def strike(fault: str, job: Running, run_dir: Path, chance: random.Random) -> bool:
+    """Whether the fault hit a job that was still training."""
+    wait_until(lambda: job.is_over() or "\nstep " in job.output(), 120, "a step")
+    if fault == "truncated file":
+        wait_until(lambda: job.is_over() or len(checkpoints(run_dir)) > 1, 120, "two checkpoints")
+    time.sleep(chance.uniform(0, 0.5))
+    while "save" in fault and not job.is_over() and not any(run_dir.glob("checkpoints/.partial-*/*/*")):
+        time.sleep(0.001)
+    if job.is_over() or "finished" in job.output():
+        return False
+    if fault == "full disk":
+        fill_disk(job, run_dir, room=chance.randrange(300_000))
+        return "cannot write" in job.end().output
+    for rank in job.ranks if "all" in fault or fault == "truncated file" else [chance.choice(job.ranks)]:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(rank.pid, signal.SIGTERM if fault == "SIGTERM" else signal.SIGKILL)
+    ended = job.end()
+    if fault == "SIGTERM":
+        assert checkpoints(run_dir)[-1].name == f"step-{steps_logged(run_dir):08d}", ended.output
+    if fault == "truncated file":
+        file = chance.choice(sorted(checkpoints(run_dir)[-1].rglob("*.*")))
+        os.truncate(file, chance.randrange(file.stat().st_size))
+    return ended.failed
+
+
+def fill_disk(job: Running, run_dir: Path, room: int) -> None:
+    if os.path.ismount(run_dir.parent):
+        with contextlib.suppress(OSError):
+            (run_dir.parent / "filling").write_bytes(bytes(max(0, shutil.disk_usage(run_dir).free - room)))
+    else:
+        resource.prlimit(job.ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
+
+
+def survive(config: Path, run_dir: Path, options: list[str], faults: list[str], chance: random.Random) -> Counter[str]:
+    """One run to its end, through as many of the faults as it lasts for."""
+    struck: Counter[str] = Counter()
+    for fault in faults:
+        job = start_training(config, run_dir, *options, ranks=2)
+        hit = strike(fault, job, run_dir, chance)
+        (run_dir.parent / "filling").unlink(missing_ok=True)
+        if not hit:
+            assert not job.end().failed, job.end().output
+            break
+        struck[fault] += 1
+    train(config, run_dir, *options, ranks=2)
+    return struck
+
+
+def campaign(count: int, seed: int, folder: Path, disk: Path, steps: int = 60) -> Counter[str]:
+    config, chance, struck, unbroken = write_run(folder), random.Random(seed), Counter[str](), {}
+    layouts = itertools.cycle([(3, "bf16"), (1, "fp32"), (2, "bf16"), (3, "fp32"), (1, "bf16"), (2, "fp32")])
+    while struck.total() < count:
+        layout = zero, precision = next(layouts)
+        options = [f"train.zero={zero}", f"train.precision={precision}", f"train.steps={steps}", "eval.every=10"]
+        if layout not in unbroken:
+            unbroken[layout] = train(config, folder / f"unbroken-{zero}-{precision}", *options, ranks=2)
+        run_dir = disk / "run"
+        faults = sorted(chance.sample(FAULTS, len(FAULTS)), key=lambda fault: struck[fault])  # the rarest first
+        struck += survive(config, run_dir, options, faults[: count - struck.total()], chance)
+        assert column(metrics(run_dir), "step", *CURVES) == column(unbroken[layout], "step", *CURVES)
+        assert board_points(run_dir) == board_points(folder / f"unbroken-{zero}-{precision}")
+        print(f"ZeRO-{zero} {precision}: the same to the bit; {struck.total()} faults so far", flush=True)
+        shutil.rmtree(run_dir)
+    return struck
