@@ -42,6 +42,7 @@ demo: setup
 lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
+	"$(BIN)/lint-imports" --no-cache --no-logo
 	mkdir -p .mypy_cache/root && ln -sfn "$(CURDIR)" .mypy_cache/root/longcarry
 	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
 

@@ -8,8 +8,8 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 from longcarry.data.loader.replay import transcript
 from longcarry.data.shards.corpus import Corpus
-from longcarry.data.shards.sources import open_source
 from longcarry.data.shards.inspection import describe, find_damage, summary_line
+from longcarry.data.shards.sources import open_source
 from longcarry.launch.checkpoint.format import despite_pruning
 from longcarry.launch.corpora import open_corpora
 from longcarry.launch.run.replay import StepReplay
