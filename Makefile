@@ -38,12 +38,12 @@ $(CUDA_ENV)/installed: requirements.txt pyproject.toml | setup
 demo: setup
 	DS_ACCELERATOR=cpu "$(BIN)/deepspeed" --num_accelerators 2 launch/train.py tiny
 
-# mypy does not follow package-dir, so it finds the packages through a link.
+# mypy and import-linter do not follow package-dir, so they find the packages through a link.
 lint: setup
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
-	"$(BIN)/lint-imports" --no-cache --no-logo
 	mkdir -p .mypy_cache/root && ln -sfn "$(CURDIR)" .mypy_cache/root/longcarry
+	PYTHONPATH="$(CURDIR)/.mypy_cache/root" "$(BIN)/lint-imports" --no-cache --no-logo
 	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
 
 test: lint .venv/fp8
