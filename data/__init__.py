@@ -1,1 +1,1 @@
-"""Shards, lanes and packing."""
+"""From users' files to micro-batches. Imports run one way: prepare, loader, shards, formats, tokenizer, files."""

@@ -1,4 +1,4 @@
-"""Compressed files as streams. Each may be several compressed parts, laid end to end."""
+"""Read a compressed file as a stream. A file may be several compressed parts, one after another."""
 
 import io
 import lzma
@@ -13,9 +13,9 @@ else:
 
 
 class Compression(NamedTuple):
-    suffixes: tuple[str, ...]  # the usual one first
-    tar_suffixes: tuple[str, ...]  # which stand for .tar and the usual one
-    signature: re.Pattern[bytes]
+    suffixes: tuple[str, ...]  # the usual one comes first
+    tar_suffixes: tuple[str, ...]  # short forms, such as .tgz for .tar.gz
+    signature: re.Pattern[bytes]  # the file's first bytes
 
 
 COMPRESSIONS = {
@@ -24,29 +24,31 @@ COMPRESSIONS = {
     "bz2": Compression((".bz2",), (".tbz", ".tbz2"), re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)")),
     "xz": Compression((".xz",), (".txz",), re.compile(rb"\xfd7zXZ\x00")),
 }
-BY_SUFFIX = {suffix: name for name, one in COMPRESSIONS.items() for suffix in one.suffixes + one.tar_suffixes}
-TAR_SUFFIXES = {suffix for one in COMPRESSIONS.values() for suffix in one.tar_suffixes}
+BY_SUFFIX = {suffix: name for name, known in COMPRESSIONS.items() for suffix in known.suffixes + known.tar_suffixes}
+TAR_SUFFIXES = {suffix for known in COMPRESSIONS.values() for suffix in known.tar_suffixes}
 ERRORS = (lzma.LZMAError, zstd.ZstdError)
 BUFFER = 2**16
 
 
 def decompressed(stored: IO[bytes], compression: str) -> io.BufferedReader:
-    """Raises EOFError, OSError or one of `ERRORS` where the data is cut or damaged."""
+    """Reading the result raises EOFError, OSError or one of `ERRORS` where the data is truncated or damaged."""
     import pyarrow
 
     stream: Any
     if compression == "xz":
-        stream = _Xz(stored)
-    elif compression == "zstd":  # pyarrow's reader refuses the window of `zstd --long=31`, which large dumps have
-        window = zstd.DecompressionParameter.window_log_max
-        stream = zstd.ZstdFile(stored, options={window: window.bounds()[1]})
+        stream = _XzReader(stored)
+    elif compression == "zstd":
+        # Large dumps are made with `zstd --long=31`, which needs more memory than pyarrow's reader allows.
+        memory_limit = zstd.DecompressionParameter.window_log_max
+        _, highest = memory_limit.bounds()
+        stream = zstd.ZstdFile(stored, options={memory_limit: highest})
     else:
         stream = pyarrow.CompressedInputStream(stored, compression)
     return io.BufferedReader(stream, BUFFER)
 
 
-class _Xz(io.RawIOBase):
-    """`lzma.open` ends without an error at the padding between two parts, and at a part whose header is damaged."""
+class _XzReader(io.RawIOBase):
+    """Replaces `lzma.open`, which stops silently at padding between two parts, and at a part with a damaged header."""
 
     def __init__(self, stored: IO[bytes]) -> None:
         self._stored = stored
@@ -62,17 +64,23 @@ class _Xz(io.RawIOBase):
                 if not stored:
                     return 0
                 self._part = lzma.LZMADecompressor(lzma.FORMAT_XZ)
-            elif not self._part.needs_input:
+            elif self._part.needs_input:
+                stored = self._stored.read(BUFFER)
+                if not stored:
+                    raise EOFError
+            else:
                 stored = b""
-            elif not (stored := self._stored.read(BUFFER)):
-                raise EOFError
-            if data := self._part.decompress(stored, len(buffer)):
+            data = self._part.decompress(stored, len(buffer))
+            if data:
                 buffer[: len(data)] = data
                 return len(data)
 
     def _next_part(self) -> bytes:
-        """Its first bytes, or none at the end of the file."""
+        """Skip the padding and return the next part's first bytes, or no bytes at the end of the file."""
         start = self._part.unused_data.lstrip(b"\0")
-        while not start and (more := self._stored.read(BUFFER)):
+        while not start:
+            more = self._stored.read(BUFFER)
+            if not more:
+                break
             start = more.lstrip(b"\0")
         return start

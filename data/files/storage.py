@@ -1,4 +1,4 @@
-"""Reading a path or a URL alike, and writing a file whole or not at all."""
+"""Read paths and URLs alike, and find the cache folder."""
 
 import hashlib
 import io
@@ -16,22 +16,24 @@ from longcarry.data.files import compression, remote
 BLOCK = 2**22  # bytes in one read
 LFS_POINTER = b"version https://git-lfs"
 
+type OnRead = Callable[[int], object]  # is told how many stored bytes each read took
+
 
 class File(NamedTuple):
     path: str  # or URL
     size: int
     version: str  # changes when the file does
-    format: str | None = None  # where the user gave one; or else the name tells it
+    format: str | None = None  # set if the user gave one; otherwise the name tells the format
 
     @classmethod
     def at(cls, path: str) -> "File":
         if is_url(path):
-            return cls.described(path, remote.describe(path))
+            return cls.from_info(path, remote.describe(path))
         status = Path(path).stat()
         return cls(path, status.st_size, str(status.st_mtime_ns))
 
     @classmethod
-    def described(cls, url: str, info: dict[str, Any]) -> "File":
+    def from_info(cls, url: str, info: dict[str, Any]) -> "File":
         return cls(url, info["size"], str(info.get("ETag") or info.get("blob_id")))
 
     @property
@@ -40,7 +42,7 @@ class File(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """The suffix, or the one before that of a compression."""
+        """The suffix that tells the format: `.jsonl` for both `a.jsonl` and `a.jsonl.gz`."""
         stem, suffix = _split_suffix(self.path.lower())
         if suffix in compression.TAR_SUFFIXES:
             return ".tar"
@@ -48,7 +50,7 @@ class File(NamedTuple):
 
 
 def _split_suffix(path: str) -> tuple[str, str]:
-    """As `Path.suffix` has it. A Path takes longer to build than a small file to read."""
+    """Split as `Path.suffix` does. Building a Path would take longer than reading a small file."""
     dot = path.rfind(".")
     return (path[:dot], path[dot:]) if dot > path.rfind("/") + 1 else (path, "")
 
@@ -61,7 +63,7 @@ def read_range(path: str, start: int, stop: int) -> bytes:
     if is_url(path):
         data = remote.fetch(path, start, stop) if stop > start else b""
     else:
-        with open(path, "rb") as file:  # noqa: PTH123, as a Path takes longer to build than this to read
+        with open(path, "rb") as file:  # noqa: PTH123, because building a Path takes longer than this read
             file.seek(start)
             data = file.read(stop - start)
     if len(data) < stop - start:
@@ -69,11 +71,17 @@ def read_range(path: str, start: int, stop: int) -> bytes:
     return data
 
 
-class _Ranges(io.RawIOBase):
-    """Each read stands alone, so a dropped connection costs one block."""
+def ignore_progress(size: int) -> None:
+    """The default `on_read`, for a caller that shows no progress."""
 
-    def __init__(self, file: File, on_read: Callable[[int], object]) -> None:
-        self._file, self._on_read, self._position = file, on_read, 0
+
+class _RangedReader(io.RawIOBase):
+    """A file in which each read is a request of its own, so that a dropped connection costs only one block."""
+
+    def __init__(self, file: File, on_read: OnRead) -> None:
+        self._file = file
+        self._on_read = on_read
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -82,7 +90,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -94,14 +103,14 @@ class _Ranges(io.RawIOBase):
 
 
 @contextmanager
-def open_stream(file: File, on_read: Callable[[int], object] = int) -> Iterator["io.BufferedReader[Any]"]:
-    """The file's contents, decompressed. `on_read` hears how many stored bytes each read took."""
+def open_stream(file: File, on_read: OnRead = ignore_progress) -> Iterator["io.BufferedReader[Any]"]:
+    """Open the file's decompressed contents. Damage that is met while reading becomes a `UserError`."""
     import pyarrow
 
-    if file.compression and not file.size:  # which pyarrow takes for an empty stream
+    if file.compression and not file.size:  # pyarrow would take this for an empty stream
         raise UserError(f"{file.path} is damaged: it has no bytes, not even a {file.compression} header")
     try:
-        with io.BufferedReader(_Ranges(file, on_read), min(BLOCK, file.size + 1)) as raw:
+        with io.BufferedReader(_RangedReader(file, on_read), min(BLOCK, file.size + 1)) as raw:
             if file.size < 1024 and raw.peek().startswith(LFS_POINTER):
                 raise UserError(f"{file.path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
             if file.compression and not compression.COMPRESSIONS[file.compression].signature.match(raw.peek()):
@@ -111,12 +120,13 @@ def open_stream(file: File, on_read: Callable[[int], object] = int) -> Iterator[
                 )
             yield compression.decompressed(raw, file.compression) if file.compression else raw
     except EOFError:
-        raise UserError(f"cannot read {file.path}: Truncated compressed stream") from None  # in pyarrow's words
+        raise UserError(f"cannot read {file.path}: Truncated compressed stream") from None  # as pyarrow words it
     except (OSError, pyarrow.ArrowException, *compression.ERRORS) as error:
         raise UserError(f"cannot read {file.path}: {error}") from None
 
 
 def digest(*identity: object) -> str:
+    """Hash JSON values into a file name."""
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
 
 

@@ -1,4 +1,4 @@
-"""One function over many items, on all cores, in order and in bounded memory."""
+"""Map one function over many items on all cores, in order and in bounded memory."""
 
 import multiprocessing
 import os
@@ -12,21 +12,39 @@ from typing import Any
 
 from longcarry.configs.errors import UserError
 
-WORTH_A_PROCESS = 2**22  # bytes of input
-ITEMS_AHEAD, BYTES_AHEAD = 4, 2**25  # for each worker
+BYTES_PER_WORKER = 2**22  # the least input that is worth starting a process for
+# How much may be submitted and not yet collected, for each worker.
+ITEMS_AHEAD = 4
+BYTES_AHEAD = 2**25
 
-_function: Callable[[Any], Any]
+_function: Callable[[Any], Any]  # set in each worker process
 
 
 def worker_count(input_bytes: int) -> int:
-    return max(1, min(len(os.sched_getaffinity(0)), input_bytes // WORTH_A_PROCESS))
+    return max(1, min(len(os.sched_getaffinity(0)), input_bytes // BYTES_PER_WORKER))
+
+
+def batched_by_size[T](items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Group consecutive items. A batch ends as soon as its sizes add up to the limit."""
+    batch = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if total >= limit:
+            yield batch
+            batch = []
+            total = 0
+    if batch:
+        yield batch
 
 
 class Workers:
-    """A count of one works in this process. `function` is sent to each of the others once."""
+    """A pool of processes, each of which is sent `function` once. With a count of one, this process does the work."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
-        self._function, self._count = function, count
+        self._function = function
+        self._count = count
         context = multiprocessing.get_context("spawn")  # a fork would copy the locks of our other threads
         self._pool = ProcessPoolExecutor(count, context, _start, (function,)) if count > 1 else None
 
@@ -34,14 +52,20 @@ class Workers:
         if self._pool is None:
             yield from map(self._function, items)
             return
-        ahead: deque[tuple[Future, int]] = deque()
+        pending: deque[tuple[Future, int]] = deque()
+        pending_bytes = 0
         try:
             for item in items:
-                ahead.append((_submit(self._pool, item), size(item)))
-                while max(len(ahead) / ITEMS_AHEAD, sum(held for _, held in ahead) / BYTES_AHEAD) > self._count:
-                    yield ahead.popleft()[0].result()
-            while ahead:
-                yield ahead.popleft()[0].result()
+                item_bytes = size(item)
+                pending.append((_submit(self._pool, item), item_bytes))
+                pending_bytes += item_bytes
+                while len(pending) > ITEMS_AHEAD * self._count or pending_bytes > BYTES_AHEAD * self._count:
+                    future, item_bytes = pending.popleft()
+                    pending_bytes -= item_bytes
+                    yield future.result()
+            while pending:
+                future, _ = pending.popleft()
+                yield future.result()
         except BrokenProcessPool:
             raise UserError("a worker was killed, perhaps for lack of memory; the same command carries on") from None
 
@@ -51,7 +75,7 @@ class Workers:
 
 
 def _submit(pool: ProcessPoolExecutor, item: Any) -> Future:
-    """A worker that this starts inherits the blocked signal, so that Ctrl-C cannot break into its imports."""
+    """Submit with SIGINT blocked. A worker that starts now inherits that, so Ctrl-C cannot interrupt its imports."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         return pool.submit(_call, item)
@@ -69,6 +93,7 @@ def _start(function: Callable[[Any], Any]) -> None:
 
 
 def _end_with_parent() -> None:
+    """Leave no worker behind when the parent is killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

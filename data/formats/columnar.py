@@ -1,8 +1,9 @@
-"""The rows of Parquet and Arrow files."""
+"""Read the rows of Parquet and Arrow files."""
 
 import io
 import json
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import pyarrow
@@ -20,21 +21,22 @@ TEXT_TYPES = {"string", "large_string", "string_view", "binary", "large_binary",
 def parquet_rows(stream: io.BufferedReader, file: File, field: str) -> Iterator[Record]:
     from pyarrow.parquet import ParquetFile
 
-    _require_unpacked(file)
+    _require_uncompressed(file)
     reader = ParquetFile(stream, buffer_size=BLOCK, pre_buffer=False, page_checksum_verification=True)
     _require_field(reader.schema_arrow, field, file.path)
     yield from _rows(reader.iter_batches(ROWS_AT_ONCE, columns=[field], use_threads=False), file.path, field)
 
 
 def arrow_rows(stream: io.BufferedReader, file: File, field: str) -> Iterator[Record]:
-    """`datasets` writes Arrow's stream format, and Feather is its file format."""
+    """Read both of Arrow's formats: the stream, which `datasets` writes, and the file, which is Feather."""
     try:
         if stream.peek().startswith(b"ARROW1"):
-            _require_unpacked(file)
+            _require_uncompressed(file)
             reader = pyarrow.ipc.open_file(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            reader = batches = pyarrow.ipc.open_stream(stream)
+            reader = pyarrow.ipc.open_stream(stream)
+            batches = reader
         _require_field(reader.schema, field, file.path)
         yield from _rows(batches, file.path, field)
     except UnicodeDecodeError:
@@ -43,7 +45,7 @@ def arrow_rows(stream: io.BufferedReader, file: File, field: str) -> Iterator[Re
         raise UserError(f"{file.path} is damaged, or has a batch that does not fit in memory") from None
 
 
-def _require_unpacked(file: File) -> None:
+def _require_uncompressed(file: File) -> None:
     if file.compression:
         raise UserError(f"{file.path}: this format is read from its end, which compression hides; unpack it")
 
@@ -57,6 +59,7 @@ def _require_field(schema: Any, field: str, path: str) -> None:
 
 
 def _leaves(fields: Any, outer: str) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted name and the type of each column, going into structs."""
     for field in fields:
         if types.is_struct(field.type):
             yield from _leaves(field.type, f"{outer}{field.name}.")
@@ -74,7 +77,7 @@ def _is_ids(kind: Any) -> bool:
 
 
 def _rows(batches: Iterable[Any], path: str, field: str) -> Iterator[Record]:
-    cells = (cell for batch in batches for cell in _cells(batch, field))
+    cells = chain.from_iterable(_cells(batch, field) for batch in batches)
     for number, cell in enumerate(cells, 1):
         where = f"{path}, row {number}"
         if cell is None:
@@ -93,9 +96,10 @@ def _cells(batch: Any, field: str) -> Iterator[bytes | list[int] | None]:
     else:
         table = pyarrow.Table.from_batches([batch])
         while field not in table.column_names:
-            table = table.flatten()  # which names a struct's fields as `doc.text`
+            table = table.flatten()  # this names a struct's fields as in `doc.text`
         column = table.column(field).combine_chunks()
-    if column.type == pyarrow.string():  # as bytes, so that bad UTF-8 spoils only its own row
+    # Text is taken as bytes, so that bad UTF-8 spoils only its own row.
+    if column.type == pyarrow.string():
         column = column.view(pyarrow.binary())  # a cast would first load all of pyarrow.compute
     elif _is_text(column.type):
         column = column.cast(pyarrow.large_binary())

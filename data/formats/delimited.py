@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV files.
+"""Read the rows of CSV and TSV files.
 
 pyarrow's reader lets a quote that is never closed swallow the rest of the file, so this reads with `csv`.
 """
@@ -18,26 +18,26 @@ DELIMITERS = ",;\t"  # spreadsheets save CSV with semicolons wherever the comma 
 
 
 def delimited_rows(stream: IO[bytes], path: str, field: str, format: str) -> Iterator[Record]:
-    """The first line that is not blank names the columns."""
+    """Yield the `field` cell of each row. The first line that is not blank names the columns."""
     csv.field_size_limit(MAX_BYTES)
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")  # so that bad UTF-8 spoils only its own row
     lines = iter(partial(text.readline, 2 * MAX_BYTES), "")
     blank_lines = 0
-    for first in lines:
-        if first.strip(f"{DELIMITERS} \n"):
+    for header in lines:
+        if header.strip(f"{DELIMITERS} \n"):
             break
         blank_lines += 1
     else:
         return
-    rows = csv.reader(chain([first], lines), strict=True, **_dialect(first, format))
-    line = blank_lines + 1  # on which the next row begins
+    rows = csv.reader(chain([header], lines), strict=True, **_dialect(header, format))
+    line = blank_lines + 1  # the line on which the next row begins
     try:
         names = [name.strip() for name in next(rows)]
         column = _column(names, field, path)
         line = blank_lines + rows.line_num + 1
         for row in rows:
             where = f"{path}, line {line}"
-            if format == "tsv" and _could_be_several(row, len(names)):
+            if format == "tsv" and _could_be_several_rows(row, len(names)):
                 raise UserError(
                     f"{where}: a quoted cell holds lines that could each be a row. "
                     "Pass --format plain-tsv if they are rows, or --format csv if they are one cell"
@@ -54,13 +54,14 @@ def delimited_rows(stream: IO[bytes], path: str, field: str, format: str) -> Ite
         raise UserError(f"{path}, line {line}: the row cannot be read ({error!s}). {advice}") from None
 
 
-def _could_be_several(row: list[str], columns: int) -> bool:
-    """Whether its lines would all be whole rows, if its quotes were plain text."""
+def _could_be_several_rows(row: list[str], columns: int) -> bool:
+    """Whether each line of this row would be a complete row, if its quotes were plain text."""
     lines = "\t".join(row).split("\n")
     return columns > 1 and len(lines) > 1 and all(line.count("\t") == columns - 1 for line in lines)
 
 
 def _dialect(header: str, format: str) -> dict[str, Any]:
+    """Infer the options of `csv.reader` from the header line."""
     if format == "plain-tsv":
         return {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
     outside_quotes = "".join(header.split('"')[::2])
@@ -72,8 +73,10 @@ def _dialect(header: str, format: str) -> dict[str, Any]:
 
 
 def _column(names: list[str], field: str, path: str) -> int:
+    """Find the column by its exact name, or failing that by its name in any case."""
     found = [column for column, name in enumerate(names) if name == field]
-    found = found or [column for column, name in enumerate(names) if name.lower() == field.lower()]
+    if not found:
+        found = [column for column, name in enumerate(names) if name.lower() == field.lower()]
     if not found:
         choices = choose_among([name[:80] for name in names if name])
         raise UserError(

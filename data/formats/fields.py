@@ -1,4 +1,4 @@
-"""Fields of JSON objects, which may be nested, and what to say when one is missing."""
+"""Look up a field of a JSON object, which may be nested, and give advice when it is missing."""
 
 import json
 import shlex
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 DEFAULT_FIELD = "text"
-FIELDS_NAMED = 20
+FIELDS_NAMED = 20  # at most, in one message
 
 
 def value_of(record: dict[str, Any], field: str) -> Any:
@@ -30,10 +30,10 @@ def choose_among(fields: Sequence[str]) -> str:
     return f"choose one of {list(fields[:FIELDS_NAMED])}{more} with --field, or a source's `field`"
 
 
-def other_fields(record: dict[str, Any]) -> str:
-    """Advice that names only what can be read."""
+def suggest_fields(record: dict[str, Any]) -> str:
+    """Advise on a record that lacks the wanted field, naming only the fields that can be read."""
     leaves = list(_leaves(record, ()))
-    readable = [".".join(keys) for keys, value in leaves if isinstance(value, str) or (value and is_ids(value))]
+    readable = [".".join(keys) for keys, value in leaves if _is_readable(value)]
     advice = choose_among(readable)
     for keys, value in leaves:
         if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -43,7 +43,12 @@ def other_fields(record: dict[str, Any]) -> str:
     return advice
 
 
+def _is_readable(value: Any) -> bool:
+    return isinstance(value, str) or (is_ids(value) and len(value) > 0)
+
+
 def _leaves(record: dict[str, Any], outer: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yield each value that is not an object, with the keys that lead to it."""
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _leaves(value, (*outer, key))

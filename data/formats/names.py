@@ -1,4 +1,4 @@
-"""The formats that `longcarry shard` reads, and the names that tell of each."""
+"""The formats that `longcarry shard` reads, and the suffixes and first bytes by which each is known."""
 
 import re
 
@@ -19,8 +19,8 @@ SUFFIXES = {
     "uint32": (),
 }
 BY_SUFFIX = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
-WITH_FIELDS = {"jsonl", "csv", "tsv", "plain-tsv", "parquet", "arrow"}
-OF_TOKENS = {"tokens", "uint16", "uint32"}
+FORMATS_WITH_FIELDS = {"jsonl", "csv", "tsv", "plain-tsv", "parquet", "arrow"}
+TOKEN_FORMATS = {"tokens", "uint16", "uint32"}
 BEGINNINGS = {
     "jsonl": re.compile(rb'(\xef\xbb\xbf)?\s*+(\{"[^\r\n]*+(?<=\})\s++\{"|\[\s*+\{\s*+"[^"\n]*+"\s*+:)'),
     "warc": re.compile(rb"WARC/\d\.\d+\r?\n"),
@@ -28,5 +28,8 @@ BEGINNINGS = {
 
 
 def many_documents_in(start: bytes) -> str | None:
-    """The format that these first bytes look like. It is a reason to refuse a file, never a way to read one."""
+    """Name the multi-document format that these first bytes look like, if any.
+
+    The guess is only used to refuse a file, never to choose how to read it.
+    """
     return next((name for name, beginning in BEGINNINGS.items() if beginning.match(start)), None)

@@ -15,17 +15,19 @@ from longcarry.data.prepare.documents import read_records
 from longcarry.data.tokenizer import SEPARATOR, SETTINGS, SPEC
 
 SAMPLE_CHARACTERS = 2**28
-DOCUMENT_CHARACTERS = 2**16  # of each, so that a few long ones do not set the vocabulary
+DOCUMENT_CHARACTERS = 2**16  # taken from each document, so that a few long ones do not decide the vocabulary
 FILES_TO_SPREAD_OVER = 256
 SIZES = range(257, 2**20 + 1)
 
 
 def train_bpe(files: list[File], field: str, member: str | None, size: int) -> dict[str, bytes]:
-    """The tokenizer's files. `size` counts the 256 bytes and the EOS."""
+    """Return the new tokenizer's files. `size` counts the 256 bytes and the EOS."""
     if size not in SIZES:
         raise UserError(f"--train-tokenizer takes a size from {SIZES[0]} to {SIZES[-1]:,}")
-    tokenizer, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = BpeTrainer(vocab_size=size, special_tokens=[SEPARATOR], initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator(_sample(files, field, member), trainer)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": SEPARATOR}
@@ -33,13 +35,17 @@ def train_bpe(files: list[File], field: str, member: str | None, size: int) -> d
 
 
 def _sample(files: list[File], field: str, member: str | None) -> Iterator[str]:
-    """The beginnings of files taken in a fixed random order. Bad records are left for the sharding to report."""
+    """Yield the beginnings of the files, in a fixed random order. Bad records are left for the sharding to report."""
     left = SAMPLE_CHARACTERS
     for turn in range(len(files)):
-        stop = left - max(left // (len(files) - turn), min(left, SAMPLE_CHARACTERS // FILES_TO_SPREAD_OVER))
-        for record in read_records(files[shuffled(turn, len(files), "bpe")], field, member):
+        file = files[shuffled(turn, len(files), "bpe")]
+        equal_share = left // (len(files) - turn)
+        least_share = min(left, SAMPLE_CHARACTERS // FILES_TO_SPREAD_OVER)
+        stop = left - max(equal_share, least_share)
+        for record in read_records(file, field, member):
             with suppress(BadRecord):
-                yield (text := decode_text(record, field)[:DOCUMENT_CHARACTERS])
+                text = decode_text(record, field)[:DOCUMENT_CHARACTERS]
+                yield text
                 left -= len(text)
             if left <= stop:
                 break

@@ -1,4 +1,4 @@
-"""The recall task: a key is stated, dull text passes, and the key is asked for."""
+"""The recall task, a form of passkey retrieval: a key is stated, filler text follows, and the key is asked for."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,14 @@ class Recall:
         (self._filler,) = tokenizer.without_bos().encode([FILLER], what)
 
     def document(self, key: int, distance: int) -> np.ndarray:
-        """Its last token is the answer, `distance` tokens after the key, or as near as the question allows."""
+        """The last token is the answer. It is `distance` tokens after the key, or later if the question is longer."""
         question = self._questions[key]
-        return np.concatenate(
-            [self._statements[key], np.resize(self._filler, max(0, distance - len(question))), question]
-        )
+        filler = np.resize(self._filler, max(0, distance - len(question)))
+        return np.concatenate([self._statements[key], filler, question])
 
     def documents(self, count: int, nearest: int, furthest: int, seed: int) -> Iterator[np.ndarray]:
         random = np.random.default_rng(seed)
         for _ in range(count):
-            yield self.document(int(random.integers(len(KEYS))), int(random.integers(nearest, furthest + 1)))
+            key = int(random.integers(len(KEYS)))
+            distance = int(random.integers(nearest, furthest + 1))
+            yield self.document(key, distance)

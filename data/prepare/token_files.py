@@ -1,4 +1,4 @@
-"""Other trainers' files of token ids, as documents.
+"""Read other trainers' files of token ids as documents.
 
 Megatron's .bin has an .idx that gives its documents. The others are one stream of ids, with an EOS between documents:
 bare, as nanoGPT's .bin and OLMo's .npy are, or after a header of llm.c's or of NumPy's.
@@ -24,49 +24,46 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # signature, version, type of the id
 MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LLMC_HEADER_BYTES = 1024  # of int32: a signature, a version and the count of ids, and then zeros
 LLMC_TYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
-DOCUMENTS_TO_JUDGE_BY = 64
-BYTES_TO_JUDGE_BY = 2**25
+# How much of a Megatron file is looked at to see which EOS it uses.
+DOCUMENTS_TO_SAMPLE = 64
+BYTES_TO_SAMPLE = 2**25
 IF_MEANT = "Name the tokenizer that made them, or their separator with --eos; if both are right, pass --ids"
 
 
 def token_records(stream: BufferedReader, file: File, tokenizer: Tokenizer, is_stated: bool) -> Iterator[Record]:
     """`is_stated` is the user's word that the ids are this tokenizer's, even though its EOS does not show it."""
-    if index := _index_beside(file):
-        documents = _megatron_documents(stream, file.path, index)
-        first = _first(documents)
-        if not is_stated:
-            _refuse_another_eos(first, file.path, tokenizer)
-        for number, ids in enumerate(chain(first, documents), 1):
-            where = f"{file.path}, document {number}"
-            if ids is None:
-                yield Record.fault(where, TOO_LONG)
-                continue
-            require_known_ids(ids, tokenizer, where)
-            for piece in _between(ids.astype(TOKEN), tokenizer.eos_id):
-                if piece:
-                    yield Record(where, IDS, piece)
-    else:
-        yield from _split_stream(_blocks(stream, file, tokenizer), file.path, tokenizer, is_stated)
+    index = _index_beside(file)
+    if index:
+        return _megatron_records(stream, file.path, index, tokenizer, is_stated)
+    return _stream_records(_blocks(stream, file, tokenizer), file.path, tokenizer, is_stated)
 
 
-def require_known_ids(ids: np.ndarray, tokenizer: Tokenizer, where: str, advice: str = "") -> None:
-    """Never a bad record to skip: the records that happen to fit would be another tokenizer's too."""
-    for extreme in (int(ids.min()), int(ids.max())) if len(ids) else ():
-        if not 0 <= extreme < tokenizer.vocab_size:
-            raise UserError(
-                f"{where}: holds the id {extreme}, and {tokenizer.name} has {tokenizer.vocab_size} tokens; "
-                f"name the tokenizer that made these ids{advice}"
-            )
+def _megatron_records(
+    stream: BufferedReader, path: str, index: File, tokenizer: Tokenizer, is_stated: bool
+) -> Iterator[Record]:
+    documents = _megatron_documents(stream, path, index)
+    first = _first_documents(documents)
+    if not is_stated:
+        _refuse_another_eos(first, path, tokenizer)
+    for number, ids in enumerate(chain(first, documents), 1):
+        where = f"{path}, document {number}"
+        if ids is None:
+            yield Record.fault(where, TOO_LONG)
+            continue
+        tokenizer.require_known_ids(ids, where)
+        for piece in _split_at_eos(ids.astype(TOKEN), tokenizer.eos_id):
+            if piece:
+                yield Record(where, IDS, piece)
 
 
-def _between(ids: np.ndarray, eos: int) -> list[bytes]:
-    """What lies before, between and after the EOS ids."""
+def _split_at_eos(ids: np.ndarray, eos: int) -> list[bytes]:
+    """Return the ids before, between and after the EOS ids, as bytes."""
     bounds = [-1, *np.flatnonzero(ids == eos).tolist(), len(ids)]
     return [ids[before + 1 : end].tobytes() for before, end in pairwise(bounds)]
 
 
-def _split_stream(blocks: Iterator[np.ndarray], path: str, tokenizer: Tokenizer, is_stated: bool) -> Iterator[Record]:
-    no_eos = f"{path} does not hold {tokenizer.eos_id}, the EOS of {tokenizer.name}, between its documents. {IF_MEANT}"
+def _stream_records(blocks: Iterator[np.ndarray], path: str, tokenizer: Tokenizer, is_stated: bool) -> Iterator[Record]:
+    """Split one stream of ids into documents at its EOS ids."""
     document = bytearray()
     number = 1
 
@@ -74,11 +71,11 @@ def _split_stream(blocks: Iterator[np.ndarray], path: str, tokenizer: Tokenizer,
         where = f"{path}, document {number}"
         return Record(where, IDS, bytes(document)) if len(document) <= MAX_BYTES else Record.fault(where, TOO_LONG)
 
-    may_be_ours = is_stated
+    eos_is_confirmed = is_stated
     for block in blocks:
-        *closed, rest = _between(block.astype(TOKEN), tokenizer.eos_id)
+        *closed, rest = _split_at_eos(block.astype(TOKEN), tokenizer.eos_id)
         for piece in closed:
-            may_be_ours = True
+            eos_is_confirmed = True
             document += piece
             if document:
                 yield record()
@@ -86,17 +83,19 @@ def _split_stream(blocks: Iterator[np.ndarray], path: str, tokenizer: Tokenizer,
                 document.clear()
         if len(document) <= MAX_BYTES:
             document += rest
-        elif not may_be_ours:
+        elif not eos_is_confirmed:
             break
-    if document and not may_be_ours:
-        raise UserError(no_eos)
+    if document and not eos_is_confirmed:
+        raise UserError(
+            f"{path} does not hold {tokenizer.eos_id}, the EOS of {tokenizer.name}, between its documents. {IF_MEANT}"
+        )
     if document:
         yield record()
 
 
 def _blocks(stream: BufferedReader, file: File, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The checked ids of a file that has no index."""
-    dtype, promised = _header(stream, file.path)
+    """Yield the checked ids of a file that has no index, a block at a time."""
+    dtype, declared = _header(stream, file.path)
     advice = ""
     if dtype is None:
         dtype = _bare_type(stream.peek(), file, tokenizer)
@@ -107,18 +106,19 @@ def _blocks(stream: BufferedReader, file: File, tokenizer: Tokenizer) -> Iterato
         if len(data) % dtype.itemsize:
             raise UserError(f"{file.path} is damaged, or holds no token ids: it ends inside an id{advice}")
         block = np.frombuffer(data, dtype)
-        require_known_ids(block, tokenizer, file.path, advice)
+        tokenizer.require_known_ids(block, file.path, advice)
         count += len(block)
         yield block
-    if promised not in (None, count):
-        raise UserError(f"{file.path} is damaged: it holds {count:,} ids, and its header says {promised:,}")
+    if declared not in (None, count):
+        raise UserError(f"{file.path} is damaged: it holds {count:,} ids, and its header says {declared:,}")
 
 
 def _header(stream: BufferedReader, path: str) -> tuple[np.dtype | None, int | None]:
-    """The type and the count of the ids, where a header gives them."""
+    """Read past the header, if there is one, and return the type and the count of the ids that it declares."""
     start = stream.peek()
     if start[:8] in LLMC_TYPES:
-        return np.dtype(LLMC_TYPES[start[:8]]), int.from_bytes(stream.read(LLMC_HEADER_BYTES)[8:12], "little")
+        count = int.from_bytes(stream.read(LLMC_HEADER_BYTES)[8:12], "little")
+        return np.dtype(LLMC_TYPES[start[:8]]), count
     if not start.startswith(np.lib.format.MAGIC_PREFIX):
         return None, None
     try:
@@ -132,10 +132,10 @@ def _header(stream: BufferedReader, path: str) -> tuple[np.dtype | None, int | N
 
 
 def _bare_type(start: bytes, file: File, tokenizer: Tokenizer) -> np.dtype:
-    """The narrower type that holds the vocabulary, as those who write such files choose it."""
+    """Without a header or a format, assume the narrower type that holds the vocabulary, as such files' writers do."""
     if file.format == "uint32" or (file.format != "uint16" and tokenizer.vocab_size > 2**16):
         return np.dtype("<u4")
-    # Wider ids, read as narrower ones, are all in range, with zeros between them.
+    # uint32 ids that are read as uint16 would all be in range, so look for the zeros between them.
     words = np.frombuffer(start, "<u2", min(len(start) // 2, 4096))
     if len(words) >= 8 and not words[1::2].any():
         raise UserError(f"{file.path}: every second id is 0 when it is read as uint16; pass --format uint32")
@@ -143,19 +143,23 @@ def _bare_type(start: bytes, file: File, tokenizer: Tokenizer) -> np.dtype:
 
 
 def index_path_of(file: File) -> str | None:
-    """Where Megatron would keep a .bin's index."""
-    return f"{file.path[: file.path.lower().rindex('.bin')]}.idx" if file.kind == ".bin" else None
+    """Return the path at which Megatron would keep a .bin file's index."""
+    if file.kind != ".bin":
+        return None
+    stem_end = file.path.lower().rindex(".bin")
+    return f"{file.path[:stem_end]}.idx"
 
 
 def _index_beside(file: File) -> File | None:
+    path = index_path_of(file)
     try:
-        return File.at(path) if (path := index_path_of(file)) else None
+        return File.at(path) if path else None
     except (FileNotFoundError, Unavailable):
         return None
 
 
 def _megatron_documents(stream: BufferedReader, path: str, index: File) -> Iterator[np.ndarray | None]:
-    """A document is a run of sequences, such as its sentences. None stands for one that is too long."""
+    """Yield each document, which Megatron stores as a run of sequences, or None for one that is too long."""
     header = read_range(index.path, 0, MEGATRON_HEADER.size)
     signature, version, code, sequences, bounds = MEGATRON_HEADER.unpack(header)
     lengths_at = MEGATRON_HEADER.size
@@ -170,8 +174,9 @@ def _megatron_documents(stream: BufferedReader, path: str, index: File) -> Itera
     lengths = _numbers(index, lengths_at, sequences, "<i4")
     offsets = _numbers(index, offsets_at, sequences, "<i8")
     places = zip(offsets, lengths, strict=True)
+    document_bounds = _complete_bounds(_numbers(index, bounds_at, bounds, "<i8"), sequences)
     position = 0
-    for first, stop in pairwise(_completed(_numbers(index, bounds_at, bounds, "<i8"), sequences)):
+    for first, stop in pairwise(document_bounds):
         if not first <= stop <= sequences:
             raise UserError(damaged)
         begin = position
@@ -184,16 +189,18 @@ def _megatron_documents(stream: BufferedReader, path: str, index: File) -> Itera
             for left in range(size, 0, -IDS_AT_ONCE):
                 stream.read(min(left, IDS_AT_ONCE))
             yield None
-        elif len(data := stream.read(size)) < size:
+            continue
+        data = stream.read(size)
+        if len(data) < size:
             raise UserError(damaged)
-        elif data:
+        if data:
             yield np.frombuffer(data, dtype)
     if stream.read(1):
         raise UserError(damaged)
 
 
-def _completed(bounds: Iterator[int], sequences: int) -> Iterator[int]:
-    """Some writers record no documents, as training needs only the sequences. Each of those is then a document."""
+def _complete_bounds(bounds: Iterator[int], sequences: int) -> Iterator[int]:
+    """Some writers record only sequences, and no documents. Each sequence after the last bound is then a document."""
     bound = 0
     yield bound
     for bound in bounds:
@@ -202,26 +209,27 @@ def _completed(bounds: Iterator[int], sequences: int) -> Iterator[int]:
 
 
 def _numbers(file: File, offset: int, count: int, dtype: str) -> Iterator[int]:
+    """Yield an array of the index, which is read a block at a time."""
     width = np.dtype(dtype).itemsize
     for first in range(0, count, IDS_AT_ONCE):
         stop = min(count, first + IDS_AT_ONCE)
         yield from np.frombuffer(read_range(file.path, offset + first * width, offset + stop * width), dtype).tolist()
 
 
-def _first(documents: Iterator[np.ndarray | None]) -> list[np.ndarray | None]:
-    """As many as it takes to judge by, or fewer long ones."""
+def _first_documents(documents: Iterator[np.ndarray | None]) -> list[np.ndarray | None]:
+    """Take a sample from the beginning, with fewer documents if they are long."""
     first = []
     size = 0
-    for ids in islice(documents, DOCUMENTS_TO_JUDGE_BY):
+    for ids in islice(documents, DOCUMENTS_TO_SAMPLE):
         first.append(ids)
         size += 0 if ids is None else ids.nbytes
-        if size > BYTES_TO_JUDGE_BY:
+        if size > BYTES_TO_SAMPLE:
             break
     return first
 
 
 def _refuse_another_eos(documents: list[np.ndarray | None], path: str, tokenizer: Tokenizer) -> None:
-    """Megatron may close each document with an EOS, which then tells whose ids they are."""
+    """Megatron may close each document with an EOS. If they all close with another id, the tokenizer is wrong."""
     last = {int(ids[-1]) for ids in documents if ids is not None}
     if len(documents) > 1 and len(last) == 1 and last != {tokenizer.eos_id}:
         raise UserError(

@@ -18,43 +18,47 @@ from longcarry.configs.files import write_atomically
 from longcarry.data.files.remote import CONNECTIONS
 from longcarry.data.files.storage import BLOCK, File, cache_folder, digest, read_range, read_whole
 from longcarry.data.shards.long_documents import Document, LongDocument, read_once
-from longcarry.data.shards.manifest import CRC, END, OFFSET, TOKEN, Manifest, Shard
+from longcarry.data.shards.manifest import CRC, END, INDEX_ROWS, OFFSET, TOKEN, Manifest, Shard, ceil_div
 from longcarry.data.tokenizer import Tokenizer, from_record
 
 MAX_SPAN_TOKENS = 32_768
-MIN_SPANS_A_LANE = 8
+MIN_SPANS_PER_LANE = 8
 MAX_GAP = 2**16  # bytes of other members that are read through, to save a request
 INDEX_HEADER = 128  # bytes
-PROBES = 1024  # tokens, evenly spaced, whose documents' lengths stand for the corpus's
-TOKENISED_ONCE = 2**16  # tokens of a text, past which the lanes that share it do not each tokenise it
+LENGTH_SAMPLES = 1024  # evenly spaced tokens, at which the lengths of documents are sampled
+TOKENISED_ONCE = 2**16  # a shared text of more tokens than this is tokenised once, and not by every lane
 
 
 class Span(NamedTuple):
+    """A block of consecutive documents in one shard. It is the unit of shuffling, and usually takes one read."""
+
     shard: Shard
-    first: int  # the shard's documents before it
-    columns: np.ndarray  # of the index
-    tokens: np.ndarray  # by document, with its EOS
-    part: range | None = None  # if it is a part of one document: which of its `tokens`
+    first: int  # the number of its first document in the shard
+    columns: np.ndarray  # its documents' columns of the shard's index
+    tokens: np.ndarray  # the length of each document, counting its EOS
+    part: range | None = None  # if the span is only a part of one document, the tokens of that part
 
 
 class Corpus:
     """Span s of a shard holds the documents that end within its s-th `span_tokens` tokens.
 
-    So spans need no table, and all are the same size on average. One that lies inside a long document is empty.
+    Spans therefore need no table, and all have the same size on average. One that lies inside a long document is empty.
     """
 
-    index_rows = 3
-    is_packed = False  # whether `read` gives windows, which hold their own EOS ids, in place of documents
-    holds_text = False  # whether it holds text, so that its counts of tokens are estimates
+    index_rows = INDEX_ROWS
+    is_packed = False  # whether it holds packed sequences, with their own EOS ids, in place of documents
+    holds_text = False  # if so it is tokenised as it is read, and its counts of tokens are estimates
 
     def __init__(self, folder: Path | str, lanes: int, manifest: Manifest | None = None) -> None:
-        self.folder, self.manifest = folder, manifest or Manifest.read(folder)
-        self.is_remote, self._cache = is_url(self.path_of(self.manifest.shards[0])), cache_folder()
-        # Smaller spans let a small corpus feed every lane, but below one document they would only be empty.
-        fair = min(MAX_SPAN_TOKENS, self.manifest.tokens // (MIN_SPANS_A_LANE * lanes))
-        self.span_tokens = max(fair, self.manifest.tokens // self.manifest.documents)
-        counts = (-(-shard.tokens // self.span_tokens) for shard in self.manifest.shards)
-        self._first_span = list(accumulate(counts, initial=0))
+        self.folder = folder
+        self.manifest = manifest or Manifest.read(folder)
+        self.is_remote = is_url(self.path_of(self.manifest.shards[0]))
+        self._cache = cache_folder()
+        # Smaller spans let a small corpus feed every lane, but spans below the mean document would mostly be empty.
+        small_enough = min(MAX_SPAN_TOKENS, self.manifest.tokens // (MIN_SPANS_PER_LANE * lanes))
+        self.span_tokens = max(small_enough, self.manifest.tokens // self.manifest.documents)
+        span_counts = (ceil_div(shard.tokens, self.span_tokens) for shard in self.manifest.shards)
+        self._first_span = list(accumulate(span_counts, initial=0))
         self.spans = self._first_span[-1]
         self._first_token = list(accumulate((shard.tokens for shard in self.manifest.shards), initial=0))
         self.tokens = self._first_token[-1]
@@ -71,24 +75,35 @@ class Corpus:
         return f"{self.folder}/{shard.index}"
 
     def prepare(self) -> None:
-        """Fetch remote indexes, and find a missing or cut file now, not on the day that a lane reaches it."""
-        with ThreadPoolExecutor(CONNECTIONS) as threads:
-            list((threads.map if self.is_remote else map)(self.prepare_shard, self.manifest.shards))
-        _ = self.lengths  # now, so that one rank finds them for all
+        """Fetch remote indexes, and find a missing or truncated file now, not days later when a lane reaches it."""
+        if self.is_remote:
+            with ThreadPoolExecutor(CONNECTIONS) as threads:
+                list(threads.map(self.prepare_shard, self.manifest.shards))
+        else:
+            for shard in self.manifest.shards:
+                self.prepare_shard(shard)
+        _ = self.lengths  # cached now, so that one rank samples them for all
 
     def prepare_shard(self, shard: Shard) -> None:
-        if self.is_remote and not (copy := Path(self.index_path_of(shard))).exists():
-            content = read_whole(url := f"{self.folder}/{shard.index}")
-            if zlib.crc32(content[INDEX_HEADER:]) != shard.index_crc32:
-                raise UserError(f"{url} is damaged: it fails its CRC")
-            write_atomically(copy, content)
-        self.index(shard)
-        if not self.is_remote and not Path(self.path_of(shard)).exists():
-            raise UserError(f"{self.path_of(shard)} is missing")
-        if (size := File.at(self.path_of(shard)).size) != shard.bytes:
-            raise UserError(
-                f"{self.path_of(shard)} is damaged: it has {size} bytes, and the manifest says {shard.bytes}"
-            )
+        if self.is_remote:
+            self._cache_index(shard)
+        self.index(shard)  # this raises if the index is missing or truncated
+        path = self.path_of(shard)
+        if not self.is_remote and not Path(path).exists():
+            raise UserError(f"{path} is missing")
+        size = File.at(path).size
+        if size != shard.bytes:
+            raise UserError(f"{path} is damaged: it has {size} bytes, and the manifest says {shard.bytes}")
+
+    def _cache_index(self, shard: Shard) -> None:
+        copy = Path(self.index_path_of(shard))
+        if copy.exists():
+            return
+        url = f"{self.folder}/{shard.index}"
+        content = read_whole(url)
+        if zlib.crc32(content[INDEX_HEADER:]) != shard.index_crc32:
+            raise UserError(f"{url} is damaged: it fails its CRC")
+        write_atomically(copy, content)
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return self.manifest.tokenizer_files(self.folder)
@@ -97,27 +112,28 @@ class Corpus:
         return from_record(self.manifest.tokenizer, self.tokenizer_files())
 
     def read(self, span: int) -> list[np.ndarray]:
-        """The span's documents, without their EOS."""
+        """Return the span's documents, without their EOS."""
         return [document[:] for document in self.documents(span)]
 
     def documents(self, span: int | Span) -> list[Document]:
-        """As `read`, but a long one stays in its shard."""
+        """Like `read`, except that a long document stays in its shard until its tokens are asked for."""
         return [
             stored if isinstance(stored, LongDocument) else np.frombuffer(stored, TOKEN)
-            for stored in self.checked(self.locate(span))
+            for stored in self.read_checked(self.locate(span))
         ]
 
     def shared_document(self, span: Span) -> Document:
-        """The document of which the span is a part. Other lanes read its other parts."""
-        if span.tokens[0] <= (TOKENISED_ONCE if self.holds_text else BLOCK // TOKEN.itemsize + 1):
+        """Return the document of which the span is a part. Other lanes read its other parts."""
+        longest_unshared = TOKENISED_ONCE if self.holds_text else BLOCK // TOKEN.itemsize + 1
+        if span.tokens[0] <= longest_unshared:
             return self.documents(span)[0]
         tokenizer = self.manifest.tokenizer
-        reading = tokenizer.fingerprint, tokenizer.eos_id, tokenizer.bos_id, self.manifest.reading
-        name = digest(self.path_of(span.shard), span.shard.model_dump(), span.first, reading)
+        decoding = (tokenizer.fingerprint, tokenizer.eos_id, tokenizer.bos_id, self.manifest.reading)
+        name = digest(self.path_of(span.shard), span.shard.model_dump(), span.first, decoding)
         return read_once(self._cache / name, lambda: self.documents(span)[0])
 
     def locate(self, span: int | Span) -> Span:
-        """A span that is given by its number; any other is located already."""
+        """Look a span up by its number. One that is located already is returned as it is."""
         if isinstance(span, Span):
             return span
         number = bisect_right(self._first_span, span) - 1
@@ -125,9 +141,9 @@ class Corpus:
         return self._ending_within(self.manifest.shards[number], low, low + self.span_tokens)
 
     def ending_within(self, low: int, high: int) -> Iterator[Span]:
-        """The documents whose last token is in range(low, high), a shard at a time.
+        """Yield the documents whose last token is in range(low, high), as one span for each shard.
 
-        Here and in `document_at`, tokens are counted through all the shards, and on into the first again.
+        Here and in `document_at`, positions count through all the shards, and wrap around after the last.
         """
         while low < high:
             number, token = self._shard_at(low)
@@ -136,31 +152,33 @@ class Corpus:
             low += shard.tokens - token
 
     def document_at(self, position: int) -> tuple[int, Span]:
-        """The document that holds a token: where it begins, and a span of it alone."""
+        """Find the document that holds a token. Return the position at which it begins, and a span of it alone."""
         number, token = self._shard_at(position)
         shard = self.manifest.shards[number]
         index = self.index(shard)
         first = min(int(index[END].searchsorted(token, side="right")), shard.documents - 1)
         span = _span(shard, index, first, first + 1)
         end = int(index[END, first])
-        if not 0 <= end - span.tokens[0] <= token < end <= shard.tokens:
+        begin = end - int(span.tokens[0])
+        if not 0 <= begin <= token < end <= shard.tokens:
             raise UserError(f"{self.index_path_of(shard)} is damaged: its counts are not those of {shard.file}")
-        return position - token + end - int(span.tokens[0]), span
+        return position - token + begin, span
 
     @cached_property
     def lengths(self) -> list[int]:
-        """A sample of the documents' lengths, in which each is as likely as it is long."""
-        positions = (2 * np.arange(PROBES) + 1) * self.tokens // (2 * PROBES)
+        """A sample of the documents' lengths, in which a document's chance is in proportion to its length."""
+        positions = (2 * np.arange(LENGTH_SAMPLES) + 1) * self.tokens // (2 * LENGTH_SAMPLES)
         numbers = np.searchsorted(self._first_token, positions, side="right") - 1
         lengths = []
         for number in np.unique(numbers).tolist():
             ends = self.index(self.manifest.shards[number])[END]
             found = ends[:-1].searchsorted(positions[numbers == number] - self._first_token[number], side="right")
-            lengths += np.maximum(1, ends[found] - ends[found - 1] * (found > 0)).tolist()
+            begins = np.where(found > 0, ends[found - 1], 0)
+            lengths += np.maximum(1, ends[found] - begins).tolist()
         return lengths
 
     def _shard_at(self, position: int) -> tuple[int, int]:
-        """The number of the shard that holds a token, and the token's place in it."""
+        """Return the number of the shard that holds a token, and the token's position in that shard."""
         position %= self.tokens
         number = bisect_right(self._first_token, position) - 1
         return number, position - self._first_token[number]
@@ -168,20 +186,26 @@ class Corpus:
     def _ending_within(self, shard: Shard, low: int, high: int) -> Span:
         index = self.index(shard)
         first, stop = index[END].searchsorted([low, high], side="right").tolist()
-        # Whatever damage does to the search, some span takes each document, and its checksum then tells.
-        return _span(shard, index, first if low else 0, stop if high < shard.tokens else shard.documents)
+        # A damaged index can mislead the search. With fixed ends, every document still falls in some span, where its
+        # checksum reveals the damage.
+        if low == 0:
+            first = 0
+        if high >= shard.tokens:
+            stop = shard.documents
+        return _span(shard, index, first, stop)
 
-    def checked(self, span: Span) -> list:
-        """Each document's stored bytes, which have passed their CRC."""
-        path, offsets, (sizes, checksums) = self.path_of(span.shard), span.columns[OFFSET], self._sizes_and_crcs(span)
+    def read_checked(self, span: Span) -> list:
+        """Return each document's stored bytes, after checking them against their CRC."""
+        path = self.path_of(span.shard)
+        sizes, checksums = self._sizes_and_crcs(span)
+        offsets = span.columns[OFFSET]
         ends = offsets + sizes
-        if len(ends) and (
-            min(offsets.min(), sizes.min()) < 0 or ends.max() > span.shard.bytes or (offsets[1:] < ends[:-1]).any()
-        ):
+        if len(ends) and not _are_in_order(offsets, ends, span.shard.bytes):
             raise UserError(f"{self.index_path_of(span.shard)} is damaged: it points outside {path}")
         stored = self._fetch(path, offsets.tolist(), ends.tolist())
         for number, (data, checksum) in enumerate(zip(stored, checksums.tolist(), strict=True), span.first):
-            if (data.crc32 if isinstance(data, LongDocument) else zlib.crc32(data)) != checksum:
+            actual = data.crc32 if isinstance(data, LongDocument) else zlib.crc32(data)
+            if actual != checksum:
                 raise UserError(
                     f"{path} or its index, {self.index_path_of(span.shard)}, is damaged: "
                     f"document {number} fails its CRC"
@@ -191,24 +215,28 @@ class Corpus:
     def _sizes_and_crcs(self, span: Span) -> tuple[np.ndarray, np.ndarray]:
         return (span.tokens - 1) * TOKEN.itemsize, span.columns[CRC]
 
-    def _long(self, path: str, offset: int, end: int) -> LongDocument | bytes:
+    def _read_long(self, path: str, offset: int, end: int) -> LongDocument | bytes:
         return LongDocument.read_through(path, offset, end - offset)
 
     def _fetch(self, path: str, offsets: list[int], ends: list[int]) -> list:
-        """One ranged read, unless the documents are long or lie far apart."""
+        """Read the byte ranges in one request, or in several if they are long or lie far apart."""
         stored: list = []
-        while (first := len(stored)) < len(offsets):
+        while len(stored) < len(offsets):
+            first = len(stored)
             base = offsets[first]
-            if (limit := bisect_right(ends, base + BLOCK, first)) == first:
-                stored.append(self._long(path, base, ends[first]))
+            limit = bisect_right(ends, base + BLOCK, first)  # the documents before this one end within a block
+            if limit == first:
+                stored.append(self._read_long(path, base, ends[first]))
                 continue
-            stop = next((n for n in range(first + 1, limit) if offsets[n] - ends[n - 1] > MAX_GAP), limit)
+            stop = first + 1
+            while stop < limit and offsets[stop] - ends[stop - 1] <= MAX_GAP:
+                stop += 1
             data = read_range(path, base, ends[stop - 1])
             stored += [data[offsets[n] - base : ends[n] - base] for n in range(first, stop)]
         return stored
 
     def index(self, shard: Shard) -> np.ndarray:
-        """Mapped anew for each use, so that memory does not grow with the corpus."""
+        """Map the shard's index. It is mapped anew for each use, so that memory does not grow with the corpus."""
         path = self.index_path_of(shard)
         try:
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
@@ -217,11 +245,20 @@ class Corpus:
         except ValueError:
             raise UserError(f"{path} is damaged") from None
         except FileNotFoundError:
-            shared = "; LONGCARRY_CACHE must be a folder that every node shares" * path.startswith(str(self._cache))
-            raise UserError(f"{path}, the index of {self.path_of(shard)}, is missing{shared}") from None
+            message = f"{path}, the index of {self.path_of(shard)}, is missing"
+            if path.startswith(str(self._cache)):
+                message += "; LONGCARRY_CACHE must be a folder that every node shares"
+            raise UserError(message) from None
 
 
 def _span(shard: Shard, index: np.ndarray, first: int, stop: int) -> Span:
     columns = index[:, first:stop].copy()
-    before = np.concatenate([index[END, first - 1 : first] if first else [0], columns[END]])[:-1]
-    return Span(shard, first, columns, columns[END] - before)
+    previous_end = index[END, first - 1 : first] if first else [0]
+    bounds = np.concatenate([previous_end, columns[END]])
+    return Span(shard, first, columns, bounds[1:] - bounds[:-1])
+
+
+def _are_in_order(offsets: np.ndarray, ends: np.ndarray, file_size: int) -> bool:
+    """Whether the byte ranges lie within the file, one after another."""
+    is_inside = offsets.min() >= 0 and ends.max() <= file_size
+    return bool(is_inside and (offsets <= ends).all() and (ends[:-1] <= offsets[1:]).all())

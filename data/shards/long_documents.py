@@ -1,4 +1,4 @@
-"""Documents too long to hold: read a block at a time, and checked once for all the lanes that share one."""
+"""Documents that are too long to hold in memory. They are read a block at a time, and checked once for all lanes."""
 
 import fcntl
 import zlib
@@ -13,17 +13,17 @@ from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import atomic_file, write_atomically
 from longcarry.data.files.storage import BLOCK, read_range
-from longcarry.data.shards.manifest import TOKEN
+from longcarry.data.shards.manifest import TOKEN, ceil_div
 
 
 class Blocks(BaseModel):
-    """Where a document's token ids lie, and what it takes to check any block of them alone."""
+    """Where a document's token ids lie, and the checksums with which any one block of them can be checked."""
 
     path: str
     offset: int
     size: int  # bytes
     width: int  # bytes in a block
-    running: list[int] = [0]  # the CRC before each block, and last that of the whole
+    running: list[int] = [0]  # the running CRC before each block, and finally that of the whole document
 
     def read(self, block: int) -> bytes:
         begin = block * self.width
@@ -36,13 +36,14 @@ class LongDocument:
     def __init__(self, blocks: Blocks) -> None:
         self.blocks = blocks
         self.crc32 = blocks.running[-1]
-        self._held: tuple[int, np.ndarray] = (-1, np.empty(0, TOKEN))
+        self._held_block: int | None = None
+        self._held_ids = np.empty(0, TOKEN)
 
     @classmethod
     def read_through(cls, path: str, offset: int, size: int) -> "LongDocument":
-        """The caller compares `crc32` with the one that it expects, which vouches for every block."""
+        """Read it once to find its blocks' checksums. The caller must compare `crc32` with the expected one."""
         blocks = Blocks(path=path, offset=offset, size=size, width=BLOCK)
-        for block in range(-(-size // BLOCK)):
+        for block in range(ceil_div(size, BLOCK)):
             blocks.running.append(zlib.crc32(blocks.read(block), blocks.running[-1]))
         return cls(blocks)
 
@@ -53,31 +54,34 @@ class LongDocument:
         start, stop, _ = part.indices(len(self))
         width = self.blocks.width // TOKEN.itemsize
         ids = np.empty(max(0, stop - start), TOKEN)
-        for block in range(start // width, -(-stop // width)):
+        for block in range(start // width, ceil_div(stop, width)):
             low = max(start, block * width)
             high = min(stop, (block + 1) * width)
             ids[low - start : high - start] = self._block(block)[low - block * width : high - block * width]
         return ids
 
     def _block(self, block: int) -> np.ndarray:
-        if self._held[0] != block:
+        if self._held_block != block:
             data = self.blocks.read(block)
             if zlib.crc32(data, self.blocks.running[block]) != self.blocks.running[block + 1]:
                 raise UserError(f"{self.blocks.path} is damaged: it has changed since it was checked")
-            self._held = block, np.frombuffer(data, TOKEN)
-        return self._held[1]
+            self._held_block = block
+            self._held_ids = np.frombuffer(data, TOKEN)
+        return self._held_ids
 
 
 Document = np.ndarray | LongDocument
 
 
 def read_once(stem: Path, read: Callable[[], Document]) -> Document:
-    """The document that `read` gives. The first lane to ask reads and checks it whole; the others get its blocks.
+    """Return the document that `read` gives, which only the first lane to ask has to read and check whole.
 
-    They are noted in the cache under `stem`, with a copy of the ids if these had to be decoded or tokenised.
+    Its blocks are recorded in the cache under `stem`, with a copy of the ids if these had to be decoded or tokenised.
+    The other lanes then read only the blocks that they need.
     """
-    note = stem.with_suffix(".blocks.json")
-    if known := _noted(note):
+    record = stem.with_suffix(".blocks.json")
+    known = _recorded(record)
+    if known:
         return known
     try:
         stem.parent.mkdir(parents=True, exist_ok=True)
@@ -87,24 +91,25 @@ def read_once(stem: Path, read: Callable[[], Document]) -> Document:
     with lock:
         with suppress(OSError):  # on a file system without locks, several lanes do the same work
             fcntl.flock(lock, fcntl.LOCK_EX)
-        if known := _noted(note):
+        known = _recorded(record)  # another lane may have read it while this one waited
+        if known:
             return known
         document = read()
         if not isinstance(document, LongDocument):
-            document = _copied(document, stem.with_suffix(".ids"))
-        write_atomically(note, document.blocks.model_dump_json().encode())
+            document = _copy_to_cache(document, stem.with_suffix(".ids"))
+        write_atomically(record, document.blocks.model_dump_json().encode())
         return document
 
 
-def _noted(note: Path) -> LongDocument | None:
+def _recorded(record: Path) -> LongDocument | None:
     try:
-        blocks = Blocks.model_validate_json(note.read_bytes())
+        blocks = Blocks.model_validate_json(record.read_bytes())
     except (OSError, ValidationError):
         return None
     return LongDocument(blocks) if is_url(blocks.path) or Path(blocks.path).exists() else None
 
 
-def _copied(ids: np.ndarray, path: Path) -> LongDocument:
+def _copy_to_cache(ids: np.ndarray, path: Path) -> LongDocument:
     blocks = Blocks(path=str(path), offset=0, size=len(ids) * TOKEN.itemsize, width=BLOCK)
     width = BLOCK // TOKEN.itemsize
     with atomic_file(path) as file:

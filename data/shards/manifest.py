@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zlib
+from array import array
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, Self
@@ -11,7 +12,6 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveInt
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.output import UNFINISHED as UNFINISHED
 from longcarry.data.files.remote import Unavailable
 from longcarry.data.files.storage import read_whole
 from longcarry.data.tokenizer import TokenizerRecord
@@ -26,7 +26,19 @@ TOKEN = np.dtype("<u4")
 OFFSET = 0  # the byte of the tar at which its tokens begin
 END = 1  # the shard's tokens up to its end, counting one EOS a document
 CRC = 2  # CRC-32 of its tokens' bytes
-SIZE = 3  # in the index of another tool's shard only: the bytes of its member
+SIZE = 3  # the bytes of its member; only the index of another tool's shard has this row
+INDEX_ROWS = 3
+EXTERNAL_INDEX_ROWS = 4
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up, exactly even where a float would not be."""
+    return -(-dividend // divisor)
+
+
+def index_of(columns: array, rows: int) -> np.ndarray:
+    """Turn the documents' entries, listed one document after another, into a [rows, documents] index."""
+    return np.array(columns, "<i8").reshape(-1, rows).T.copy()
 
 
 class Shard(BaseModel):
@@ -45,9 +57,9 @@ class Manifest(BaseModel):
     format: Literal["longcarry-shards"] = FORMAT
     version: int = VERSION
     tokenizer: TokenizerRecord
-    tokenizer_crc32: dict[TokenizerFile, int] = {}  # of the files beside it
+    tokenizer_crc32: dict[TokenizerFile, int] = {}  # of the tokenizer's files, which lie beside the manifest
     recipe: str | None = None  # a digest of the inputs and options of `longcarry shard`
-    reading: int | None = Field(None, exclude=True)  # of another tool's shards: a checksum of how they are read
+    reading: int | None = Field(default=None, exclude=True)  # a checksum of how another tool's shards are decoded
     skipped: int = 0  # bad records
     shards: list[Shard] = Field(min_length=1)
 
@@ -61,15 +73,15 @@ class Manifest(BaseModel):
 
     @property
     def fingerprint(self) -> str:
-        """Changes with any token, since an index holds every document's checksum; not with a folder's place."""
+        """A digest that changes with any token, since an index holds every document's CRC, but not with the path."""
         shards = [[shard.documents, shard.tokens, shard.index_crc32] for shard in self.shards]
-        identity = json.dumps(
-            [self.tokenizer.fingerprint, self.tokenizer.eos_id, shards, *filter(None, [self.reading])]
-        )
-        return hashlib.sha256(identity.encode()).hexdigest()
+        identity = [self.tokenizer.fingerprint, self.tokenizer.eos_id, shards]
+        if self.reading:
+            identity.append(self.reading)
+        return hashlib.sha256(json.dumps(identity).encode()).hexdigest()
 
     def tokenizer_files(self, folder: Path | str) -> dict[str, bytes]:
-        """`bytes` has none."""
+        """Read and check the tokenizer's files. The built-in `bytes` tokenizer has none."""
         files: dict[str, bytes] = {}
         for file, checksum in self.tokenizer_crc32.items():
             files[file] = read_whole(f"{folder}/{file}")
@@ -77,8 +89,8 @@ class Manifest(BaseModel):
                 raise UserError(f"{folder}/{file} is damaged: it is not the file that the shards were made with")
         return files
 
-    def _identified(self, folder: Path | str) -> Self:
-        """Version 1 did not record the tokenizer's identity, but has its files."""
+    def _with_tokenizer_identity(self, folder: Path | str) -> Self:
+        """Version 1 did not record the tokenizer's identity, so compute it from the tokenizer's files."""
         if self.tokenizer.identity is None:
             with suppress(UserError, FileNotFoundError):  # whatever needs those files reports their damage
                 self.tokenizer = self.tokenizer.with_identity(self.tokenizer_files(folder))
@@ -86,23 +98,25 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path | str) -> Self:
-        if (manifest := cls.find(folder)) is None:
+        manifest = cls.find(folder)
+        if manifest is None:
             raise UserError(f"{folder} is not a folder of shards: there is no {folder}/{MANIFEST}. {HOW_TO_SHARD}")
         return manifest
 
     @classmethod
     def find(cls, folder: Path | str) -> Self | None:
-        """None if the folder has no manifest, or another tool's."""
+        """Return None if the folder has no manifest, or has another tool's."""
         path = f"{folder}/{MANIFEST}"
         try:
             content = read_whole(path)
             if FORMAT.encode() not in content:
-                json.JSONDecoder().raw_decode(content.decode("utf-8-sig").lstrip())  # or else it may be ours, ruined
+                # This raises unless the file begins with JSON, because anything else may be our own, truncated.
+                json.JSONDecoder().raw_decode(content.decode("utf-8-sig").lstrip())
                 return None
             record = json.loads(content)
             if record["version"] > VERSION:
                 raise UserError(f"{path} has format version {record['version']}; upgrade longcarry to read it")
-            return cls.model_validate(record)._identified(folder)
+            return cls.model_validate(record)._with_tokenizer_identity(folder)
         except (FileNotFoundError, NotADirectoryError, Unavailable):
             return None
         except (ValueError, KeyError, TypeError) as error:

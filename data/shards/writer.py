@@ -1,7 +1,4 @@
-"""Write documents as WebDataset shards, with their indexes and manifest.
-
-One process writes for all that tokenise, so it goes without webdataset's writer, which is slow and imports torch.
-"""
+"""Write documents as WebDataset shards, with their indexes and their manifest."""
 
 import io
 import logging
@@ -12,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
@@ -20,18 +16,20 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.files import write_atomically
 from longcarry.configs.output import filling
 from longcarry.data.files.storage import BLOCK
-from longcarry.data.shards.manifest import MANIFEST, TOKEN, Manifest, Shard
+from longcarry.data.files.workers import batched_by_size
+from longcarry.data.formats.webdataset_library import load_webdataset
+from longcarry.data.shards.manifest import INDEX_ROWS, MANIFEST, TOKEN, Manifest, Shard, index_of
 from longcarry.data.tokenizer import Tokenizer, Unencodable
 
 SHARD_TOKENS = 100_000_000
 BATCH_CHARACTERS = 4_000_000  # enough to keep the tokenizer's threads busy
-BLANK_HEADER = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 NO_DOCUMENT = "the input holds no document with any text"
 
 
 def tokenise(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """Leaves out texts that are empty or blank. One that the tokenizer cannot spell is left out, and logged."""
-    for batch in _batches(text for text in texts if text.strip()):
+    """Yield the ids of each text that is not blank. A text that the tokenizer cannot spell is logged and left out."""
+    non_blank = (text for text in texts if text.strip())
+    for batch in batched_by_size(non_blank, len, BATCH_CHARACTERS):
         for text, ids in zip(batch, tokenizer.try_encode(batch), strict=True):
             if isinstance(ids, Unencodable):
                 logging.getLogger(__name__).warning(f"skipped the document that begins {text[:40]!r}: it {ids}")
@@ -39,91 +37,10 @@ def tokenise(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]
                 yield ids
 
 
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch = []
-    size = 0
-    for text in texts:
-        batch.append(text)
-        size += len(text)
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch = []
-            size = 0
-    yield batch
-
-
-class ShardWriter:
-    """Fills one shard after another. `shards` lists those that are complete."""
-
-    def __init__(self, folder: Path, prefix: str, shard_tokens: int) -> None:
-        self._folder, self._prefix, self._shard_tokens = folder, prefix, shard_tokens
-        self.shards: list[Shard] = []
-        self._file: IO[bytes] | None = None
-
-    def add(self, ids: np.ndarray) -> None:
-        """A document's token ids, without an EOS."""
-        if self._file is None:
-            self._stem = f"{self._prefix}-{len(self.shards):06d}"
-            self._file = (self._folder / f"{self._stem}.tar").open("wb", buffering=2**18)
-            self._columns, self._bytes, self._tokens = array("q"), 0, 0
-        name, header = f"{self._stem}/{len(self._columns) // 3:09d}.npy", _npy_header(len(ids))
-        size, checksum = len(header) + len(ids) * TOKEN.itemsize, 0
-        offset = self._bytes + self._file.write(_tar_header(name.encode(), size) + header)
-        for begin in range(0, len(ids), BLOCK):
-            block = np.ascontiguousarray(ids[begin : begin + BLOCK], TOKEN).data
-            self._file.write(block)
-            checksum = zlib.crc32(block, checksum)
-        self._bytes += tarfile.BLOCKSIZE + size + self._file.write(bytes(-size % tarfile.BLOCKSIZE))
-        self._tokens += len(ids) + 1
-        self._columns.extend((offset, self._tokens, checksum))
-        if self._tokens >= self._shard_tokens:
-            self.close()
-
-    def close(self) -> None:
-        if self._file is None:
-            return
-        with self._file as file:
-            self._file = None
-            self._bytes += file.write(bytes(2 * tarfile.BLOCKSIZE))
-        index, name = index_of(self._columns, 3), f"{self._stem}.index.npy"
-        np.save(self._folder / name, index)
-        counts = {"bytes": self._bytes, "documents": index.shape[1], "tokens": self._tokens}
-        self.shards.append(Shard(file=f"{self._stem}.tar", index=name, index_crc32=zlib.crc32(index.data), **counts))
-
-
-def index_of(columns: array, rows: int) -> np.ndarray:
-    return np.array(columns, "<i8").reshape(-1, rows).T.copy()
-
-
-def _tar_header(name: bytes, size: int) -> bytes:
-    """What `tarfile` would give, which alone would take half of the writer's time."""
-    octal, blank = b"%011o" % size, BLANK_HEADER
-    checksum = b"%06o" % (int(blank[148:154], 8) + sum(name) + sum(octal) - sum(blank[124:135]))
-    return b"".join((name, blank[len(name) : 124], octal, blank[135:148], checksum, blank[154:]))
-
-
-@lru_cache(8192)
-def _npy_header(count: int) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": TOKEN.str, "fortran_order": False, "shape": (count,)})
-    return header.getvalue()
-
-
-def write_manifest(out: Path, shards: list[Shard], tokenizer: Tokenizer, **notes: Any) -> Manifest:
-    """Comes last: a folder with a manifest is complete."""
-    for file, content in tokenizer.files.items():
-        write_atomically(out / file, content)
-    checksums = {file: zlib.crc32(content) for file, content in tokenizer.files.items()}
-    fields = {"tokenizer": tokenizer.record, "tokenizer_crc32": checksums, "shards": shards}
-    manifest = Manifest.model_validate(fields | notes)
-    write_atomically(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
-    return manifest
-
-
 def write_shards(
     documents: Iterable[np.ndarray], out: Path, tokenizer: Tokenizer, shard_tokens: int = SHARD_TOKENS
 ) -> Manifest:
-    """`documents` are token ids without an EOS. Each gets the tokenizer's BOS, unless it has it already."""
+    """Fill a new folder. `documents` are token ids without an EOS, and each gets the tokenizer's BOS if it lacks it."""
     with filling(out, last=MANIFEST) as draft:
         with closing(ShardWriter(draft, "shard", shard_tokens)) as writer:
             for document in documents:
@@ -131,3 +48,106 @@ def write_shards(
         if not writer.shards:
             raise UserError(NO_DOCUMENT)
         return write_manifest(draft, writer.shards, tokenizer)
+
+
+def write_manifest(
+    out: Path, shards: list[Shard], tokenizer: Tokenizer, recipe: str | None = None, skipped: int = 0
+) -> Manifest:
+    """Write the tokenizer's files and then the manifest. Call it last, since a folder with a manifest is complete."""
+    for name, content in tokenizer.files.items():
+        write_atomically(out / name, content)
+    fields = {
+        "tokenizer": tokenizer.record,
+        "tokenizer_crc32": {name: zlib.crc32(content) for name, content in tokenizer.files.items()},
+        "recipe": recipe,
+        "skipped": skipped,
+        "shards": shards,
+    }
+    manifest = Manifest.model_validate(fields)
+    write_atomically(out / MANIFEST, manifest.model_dump_json(indent=1).encode())
+    return manifest
+
+
+class ShardWriter:
+    """Fills one shard after another. `shards` lists those that are complete."""
+
+    def __init__(self, folder: Path, prefix: str, shard_tokens: int) -> None:
+        self.shards: list[Shard] = []
+        self._folder = folder
+        self._prefix = prefix
+        self._shard_tokens = shard_tokens
+        self._current: _OpenShard | None = None
+
+    def add(self, ids: np.ndarray) -> None:
+        """Add one document, as token ids without an EOS."""
+        if self._current is None:
+            self._current = _OpenShard(self._folder, f"{self._prefix}-{len(self.shards):06d}")
+        self._current.add(ids)
+        if self._current.tokens >= self._shard_tokens:
+            self.close()
+
+    def close(self) -> None:
+        """Finish the current shard. Another `add` would begin the next."""
+        current = self._current
+        self._current = None
+        if current is not None:
+            self.shards.append(current.finish())
+
+
+class _OpenShard:
+    """A tar that webdataset is writing, and the index of what it holds so far."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.tokens = 0
+        self._stem = stem
+        self._path = folder / f"{stem}.tar"
+        self._columns = array("q")
+        # webdataset is given an open file, because it would take a path for a URL or a shell command.
+        self._file = self._path.open("wb", buffering=2**18)
+        # With a fixed time and no owner, the same documents always give the same bytes.
+        self._tar = load_webdataset().TarWriter(self._file, user="", group="", mode=0o644, mtime=0, encoder=False)
+
+    def add(self, ids: np.ndarray) -> None:
+        number = len(self._columns) // INDEX_ROWS
+        member = _npy_bytes(ids)
+        self._tar.write({"__key__": f"{self._stem}/{number:09d}", "npy": member})
+        archive = self._tar.tarstream
+        archive.members.clear()  # `tarfile` would keep every header in memory
+
+        header_size = len(member) - len(ids) * TOKEN.itemsize
+        padding = -len(member) % tarfile.BLOCKSIZE
+        member_offset = archive.offset - padding - len(member)
+        checksum = zlib.crc32(memoryview(member)[header_size:])
+        self.tokens += len(ids) + 1
+        self._columns.extend((member_offset + header_size, self.tokens, checksum))
+
+    def finish(self) -> Shard:
+        with self._file:
+            self._tar.close()
+        index = index_of(self._columns, INDEX_ROWS)
+        index_path = self._path.with_suffix(".index.npy")
+        np.save(index_path, index)
+        return Shard(
+            file=self._path.name,
+            index=index_path.name,
+            bytes=self._path.stat().st_size,
+            documents=index.shape[1],
+            tokens=self.tokens,
+            index_crc32=zlib.crc32(index.data),
+        )
+
+
+def _npy_bytes(ids: np.ndarray) -> bytes:
+    """Return what `np.save` would write for the ids as TOKEN. A long document is converted a block at a time."""
+    member = io.BytesIO()
+    member.write(_npy_header(len(ids)))
+    for begin in range(0, len(ids), BLOCK):
+        member.write(np.ascontiguousarray(ids[begin : begin + BLOCK], TOKEN).data)
+    return member.getvalue()
+
+
+@lru_cache(8192)  # formatting a header takes longer than copying a short document
+def _npy_header(count: int) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": TOKEN.str, "fortran_order": False, "shape": (count,)})
+    return header.getvalue()

@@ -107,6 +107,20 @@ class Tokenizer(NamedTuple):
             return ids
         return np.concatenate([np.array([self.bos_id], np.uint32), ids])
 
+    def require_known_ids(self, ids: np.ndarray, where: str, advice: str = "") -> None:
+        """Refuse an id beyond the vocabulary.
+
+        This is never a bad record to skip, because the records that happen to fit would be another tokenizer's too.
+        """
+        if len(ids) == 0:
+            return
+        for extreme in (int(ids.min()), int(ids.max())):
+            if not 0 <= extreme < self.vocab_size:
+                raise UserError(
+                    f"{where}: holds the id {extreme}, and {self.name} has {self.vocab_size} tokens; "
+                    f"name the tokenizer that made these ids{advice}"
+                )
+
     def without_bos(self) -> "Tokenizer":
         return self._replace(bos_id=None)
 

@@ -5,7 +5,7 @@ import argparse
 from longcarry.configs.errors import UserError
 from longcarry.launch.arguments import local_path, positive
 
-FURTHEST = 2**26  # a document is made in memory
+FURTHEST = 2**26  # tokens; each document is made in memory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

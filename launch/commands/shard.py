@@ -9,11 +9,14 @@ from longcarry.launch.arguments import local_path, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, either = parser.add_argument, parser.add_mutually_exclusive_group(required=True).add_argument
+    add = parser.add_argument
+    add_either = parser.add_mutually_exclusive_group(required=True).add_argument
     add("inputs", metavar="INPUT", nargs="+", help="files, folders, globs or brace patterns, as paths or URLs")
     add("--out", metavar="DIR", type=local_path, required=True, help="a new or empty folder, or an unfinished one")
-    either("--tokenizer", metavar="NAME", help="a hub name, a folder, or `bytes`")
-    either("--train-tokenizer", metavar="SIZE", type=positive, help="train a BPE tokenizer on the input, and use it")
+    add_either("--tokenizer", metavar="NAME", help="a hub name, a folder, or `bytes`")
+    add_either(
+        "--train-tokenizer", metavar="SIZE", type=positive, help="train a BPE tokenizer on the input, and use it"
+    )
     add("--eos", metavar="TOKEN", help="the token that closes a document (<|endoftext|>, if it exists)")
     add("--format", choices=list(SUFFIXES), metavar="NAME", help="of every input, whatever its name: %(choices)s")
     add("--field", help="the field or column that holds the text, such as doc.text (text)")
@@ -29,13 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def share(text: str) -> float:
-    if not 0 <= (number := float(text)) < 1:
+    number = float(text)
+    if not 0 <= number < 1:
         raise argparse.ArgumentTypeError("give a share below 1, such as 0.001")
     return number
 
 
 def task(text: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"(\d+)/(\d+)", text)) or int(found[1]) >= int(found[2]):
+    found = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not found or int(found[1]) >= int(found[2]):
         raise argparse.ArgumentTypeError("give I/N with I from 0 to N - 1, such as 0/4")
     return int(found[1]), int(found[2])
 
@@ -43,7 +48,7 @@ def task(text: str) -> tuple[int, int]:
 def run(options: argparse.Namespace) -> None:
     from longcarry.configs.output import require_empty
     from longcarry.data.prepare.inputs import input_files, require_options_used
-    from longcarry.data.prepare.shard_groups import Settings
+    from longcarry.data.prepare.settings import Settings
     from longcarry.data.prepare.sharding import VALIDATION, ShardingJob, claim_output, trained_tokenizer
     from longcarry.data.shards.inspection import summary_line
     from longcarry.data.shards.manifest import Manifest
@@ -54,20 +59,29 @@ def run(options: argparse.Namespace) -> None:
     if options.ids and options.train_tokenizer:
         raise UserError("a tokenizer is trained on text, not on token ids; name theirs with --tokenizer")
     out = options.out
-    if not (files := input_files(options.inputs, out, options.format)):  # they all lie in it
+    files = input_files(options.inputs, out, options.format)
+    if not files:  # every input lies inside the output folder
         require_empty(out)
-    require_options_used(files, options.field, options.member, bool(options.train_tokenizer))
-    settings = Settings(**{key: value for key in Settings._fields if (value := getattr(options, key)) is not None})
-    named = None if options.train_tokenizer else load_tokenizer(options.tokenizer, options.eos)
-    claim_output(out)
-    tokenizer = named or trained_tokenizer(files, out, settings, options.train_tokenizer)
-    job, (mine, tasks) = ShardingJob(files, out, tokenizer, settings, options.skip_bad, named is None), options.task
-    if (manifest := job.run(mine, tasks, options.workers)) is None:
+    trains_tokenizer = options.train_tokenizer is not None
+    require_options_used(files, options.field, options.member, trains_tokenizer)
+    given = {key: getattr(options, key) for key in Settings._fields}
+    settings = Settings(**{key: value for key, value in given.items() if value is not None})
+
+    if trains_tokenizer:
+        claim_output(out)
+        tokenizer = trained_tokenizer(files, out, settings, options.train_tokenizer)
+    else:
+        tokenizer = load_tokenizer(options.tokenizer, options.eos)  # first, so that a wrong name leaves no folder
+        claim_output(out)
+    job = ShardingJob(files, out, tokenizer, settings, options.skip_bad, trains_tokenizer)
+    mine, tasks = options.task
+    manifest = job.run(mine, tasks, options.workers)
+
+    if manifest is None:
         print(f"{out}: task {mine} is done; other tasks have {len(job.unfinished())} of {len(job.parts)} parts to go")
         return
     print(f"{out}: {summary_line(manifest)}")
     if settings.held_out:
         held_out = Manifest.find(out / VALIDATION)
-        print(
-            f"{out / VALIDATION}: {summary_line(held_out) if held_out else 'not written, as no document was held out'}"
-        )
+        summary = summary_line(held_out) if held_out else "not written, as no document was held out"
+        print(f"{out / VALIDATION}: {summary}")

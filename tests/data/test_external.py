@@ -21,7 +21,7 @@ from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import pack
 from longcarry.data.loader.lanes import MASKED, Lane
 from longcarry.data.loader.mixture import Mixture, Part
-from longcarry.data.shards import external
+from longcarry.data.shards import external, external_index
 from tests.data.support import (
     TEXTS,
     contents,
@@ -79,7 +79,7 @@ def test_tars_are_indexed_once_into_the_cache_and_again_when_they_change(tmp_pat
     folder.chmod(0o555)
 
     def indexed():
-        with mock.patch.object(external, "documents_in", side_effect=external.documents_in) as reads:
+        with mock.patch.object(external_index, "documents_in", side_effect=external_index.documents_in) as reads:
             corpus = opened(folder)
         return [Path(call.args[0].path).name for call in reads.call_args_list], corpus
 
@@ -97,8 +97,8 @@ def test_tars_are_indexed_once_into_the_cache_and_again_when_they_change(tmp_pat
 def test_text_is_tokenised_as_it_is_read_and_its_tokens_are_estimated(tmp_path, monkeypatch):
     many = numbered(1500)
     ours = shard(tmp_path / "ours", json_lines(tmp_path / "a.jsonl", many), "--train-tokenizer=290", tokenizer=None)
-    monkeypatch.setattr(external, "COUNTED_IN_FULL", 0)
-    monkeypatch.setattr(external, "STRIDE", 1000)
+    monkeypatch.setattr(external_index, "COUNTED_IN_FULL", 0)
+    monkeypatch.setattr(external_index, "STRIDE", 1000)
     corpus = opened(text_tar(tmp_path / "a.tar", [" ", *many]), tokenizer=ours)
     assert documents(corpus) == documents(ours) and corpus.tokenizer_files() == opened(ours).tokenizer_files()
     assert corpus.manifest.tokens == pytest.approx(opened(ours).manifest.tokens, rel=0.05)

@@ -185,7 +185,7 @@ def test_a_damaged_index_is_named_where_a_document_is_cut(tmp_path):
 
 def test_a_long_text_is_tokenised_once_and_its_parts_meet_despite_the_estimate(tmp_path):
     text = "".join(f"{number} " for number in range(20_000))
-    with mock.patch("longcarry.data.shards.external._Counter._estimate", return_value=90_001):
+    with mock.patch("longcarry.data.shards.external_index._TokenCounter._estimate", return_value=90_001):
         corpus = opened(text_tar(tmp_path / "a.tar", [text]), lanes=4, ids=False)
     parts = []
     with mock.patch.object(ExternalCorpus, "documents", autospec=True, side_effect=ExternalCorpus.documents) as reads:
