@@ -18,15 +18,15 @@ def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> N
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
 
 
-def read_config(source: str, overrides: Sequence[str]) -> Config:
-    """As `load_config`, with the vocabulary's size from the shards where the config gives none."""
+def read_config(name: str, overrides: Sequence[str]) -> Config:
+    """Like `load_config`, but a config without `model.vocab_size` gets that from its shards."""
 
     def vocab_size_of(data: DataConfig) -> int:
         from longcarry.launch.corpora import vocab_size_for  # slow to import, and seldom needed
 
         return vocab_size_for(data)
 
-    return load_config(source, overrides, vocab_size_of)
+    return load_config(name, overrides, vocab_size_of)
 
 
 def add_amend(parser: argparse.ArgumentParser) -> None:
@@ -38,13 +38,14 @@ def add_local_rank(parser: argparse.ArgumentParser) -> None:
 
 
 def local_path(text: str) -> Path:
-    """`Path` alone would make a folder named `s3:` of a URL."""
+    """Refuse a URL, which `Path` would take for a folder with a name like `s3:`."""
     if is_url(text):
         raise argparse.ArgumentTypeError("give a folder on this machine, not a URL, and copy it there afterwards")
     return Path(text).expanduser()
 
 
 def positive(text: str) -> int:
-    if (number := int(text)) < 1:
+    number = int(text)
+    if number < 1:
         raise ValueError
     return number

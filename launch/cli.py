@@ -17,15 +17,16 @@ from longcarry.launch import commands
 
 
 def script(*first: str) -> None:
-    """`main`, as a whole process, which ends after the exit handlers and before the interpreter is taken down.
+    """Run `main` as the whole process, with the arguments `first` before those of the command line.
 
-    A collective's thread that still lets go of a tensor then would abort, and a job that has saved would look crashed.
+    The process ends after the exit handlers, and skips the interpreter's teardown. A collective's thread that freed a
+    tensor during the teardown would abort the process, and a job that had saved would look as if it had crashed.
     """
     status = 1
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a document, or a file's name, need not suit the locale
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may be unable to encode a document or a file's name
         sys.stdout.reconfigure(errors="backslashreplace")
 
-    @atexit.register  # first, so that it runs last
+    @atexit.register  # it is registered first, so it runs last
     def end() -> None:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             try:
@@ -38,7 +39,8 @@ def script(*first: str) -> None:
         main([*first, *sys.argv[1:]])
         status = 0
     except SystemExit as leaving:
-        status = 1 if isinstance(leaving.code, str) else leaving.code or 0
+        if not isinstance(leaving.code, str):  # a string is an error message, whose status is 1
+            status = leaving.code or 0
         raise
 
 
@@ -63,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _reader_has_left() -> bool:
-    """As `| head` does. Any other broken pipe, such as one between ranks, is a fault to show."""
+    """Whether our output's reader has quit, as `| head` does. Any other broken pipe is a fault that must be shown."""
     outputs = select.poll()
     for descriptor in (1, 2):
         outputs.register(descriptor, select.POLLERR)
@@ -79,8 +81,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     options, rest = parser.parse_known_args(arguments)
-    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if rest:  # argparse takes no positional argument after an option
+    if rest:  # argparse takes no positional argument after an option, so overrides that follow one end up here
+        if "overrides" not in options or any(word.startswith("-") for word in rest):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
         options.overrides = [*options.overrides, *rest]
     return options

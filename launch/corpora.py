@@ -16,7 +16,7 @@ from longcarry.data.shards.sources import full_path, may_be_folder, open_source
 from longcarry.data.shards.writer import tokenise, write_shards
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.launch.pairing import (
-    check_spelling,
+    check_encodable,
     check_stated_tokenizer,
     check_tokenizer,
     follow_run,
@@ -27,9 +27,9 @@ VOCABULARY_MULTIPLE = 64  # the head's products are slow on a GPU at other sizes
 
 
 def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[Mixture, dict[str, Corpus]]:
-    """What the run trains on, and its held-out sets by name."""
+    """Returns the mixture that the run trains on, and its held-out sets by name."""
     data = with_held_out(config).data
-    # A run keeps the built-in corpus that it began with, whatever Python it goes on under.
+    # A run keeps the built-in corpus that it began with, even if it resumes under another Python.
     kept = config.run_folder / BUILT_IN_CORPUS
     made = kept if _is_sharded(kept) else run_dir / BUILT_IN_CORPUS
     checkpoint = last_checkpoint(config)
@@ -44,13 +44,13 @@ def open_corpora(config: Config, run_dir: Path, prepare: bool = True) -> tuple[M
             if checkpoint:
                 follow_run(corpus, checkpoint)
             else:
-                check_spelling(corpus)
+                check_encodable(corpus)
             return corpus
         except UserError as error:
             raise UserError(f"data.{split}: {error}") from None
 
     total = math.fsum(source.weight for source in data.train.values())  # exact, so the same in any order
-    parts = [Part(name, opened("train", one), one.weight / total) for name, one in sorted(data.train.items())]
+    parts = [Part(name, opened("train", source), source.weight / total) for name, source in sorted(data.train.items())]
     held_out = {name: opened("validation", source) for name, source in data.held_out.items()}
     check_tokenizer(config, *(part.corpus for part in parts), *held_out.values())
     _check_held_out(parts, held_out)
@@ -63,13 +63,15 @@ def with_held_out(config: Config) -> Config:
         return config
     sets = dict(config.data.held_out)
     for name, source in config.data.train.items():
-        if (folder := _own_folder(source)) and Manifest.find(f"{folder}/{VALIDATION}"):
+        folder = _own_folder(source)
+        if folder and Manifest.find(f"{folder}/{VALIDATION}"):
             sets[name] = Source(path=f"{folder}/{VALIDATION}")
-    return config.model_copy(update={"data": config.data.model_copy(update={"validation": sets or None})})
+    data = config.data.model_copy(update={"validation": sets or None})
+    return config.model_copy(update={"data": data})
 
 
 def vocab_size_for(data: DataConfig) -> int:
-    """Every rank asks, so other tools' tars are not opened for it."""
+    """The tokenizer's size, rounded up. Every rank calls this, so it avoids opening other tools' tars where it can."""
     source = data.train[min(data.train)]
     stated = source.tokenizer or data.tokenizer
     if source.path == BUILT_IN_CORPUS:
@@ -90,7 +92,7 @@ def _own_folder(source: Source) -> str | None:
 
 
 def _check_held_out(parts: list[Part], held_out: dict[str, Corpus]) -> None:
-    """Shards are compared by their documents' checksums, so that a copy or a link is found too."""
+    """Refuse a held-out set that is trained on. Shards are compared by checksum, so copies and links are found too."""
     for part in parts:
         trained_on = {_identity(shard) for shard in part.corpus.manifest.shards}
         for name, corpus in held_out.items():

@@ -10,7 +10,7 @@ from longcarry.data.loader.replay import transcript
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.inspection import describe, find_damage, summary_line
 from longcarry.data.shards.sources import open_source
-from longcarry.launch.checkpoint.format import despite_pruning
+from longcarry.launch.checkpoint.format import retry_if_pruned
 from longcarry.launch.corpora import open_corpora
 from longcarry.launch.run.replay import StepReplay
 
@@ -57,7 +57,7 @@ def show_step(config: Config, step: int, lanes: list[int]) -> None:
         mixture, _ = open_corpora(config, Path(scratch))
         if not all(0 <= lane < config.data.lanes for lane in lanes):
             raise UserError(f"--lane is from 0 to {config.data.lanes - 1}")
-        replay = despite_pruning(lambda: StepReplay(config, config.run_folder, mixture, step))
+        replay = retry_if_pruned(lambda: StepReplay(config, config.run_folder, mixture, step))
         tokenizer = mixture.parts[0].corpus.load_tokenizer()
         for lane in lanes:
             lane_of, cursor = replay.lane(lane)

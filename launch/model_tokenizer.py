@@ -18,16 +18,18 @@ from longcarry.data.tokenizer import (
 from longcarry.launch.checkpoint.format import Checkpoint
 
 
-def tokenizer_of(source: str, eos_id: int | None = None) -> TokenizerRecord | None:
-    """That of an export or a trained model, named by where it is now. None if it has none."""
-    record = record_beside(source)
+def tokenizer_of(model_name: str, eos_id: int | None = None) -> TokenizerRecord | None:
+    """The tokenizer of an export or a pretrained model, named by where it is now. None if the model has none."""
+    record = record_beside(model_name)
     if record and eos_id in (None, record.eos_id):
         return _identified(record)
-    return load_tokenizer(source, eos_id).record if record or file_of(source, SPEC) else None
+    if record or file_of(model_name, SPEC):
+        return load_tokenizer(model_name, eos_id).record
+    return None
 
 
 def tokenizer_of_checkpoint(checkpoint: Checkpoint) -> TokenizerRecord:
-    """Named by the run's copy, if there is one."""
+    """The checkpoint's tokenizer. If its run has kept a copy, the record names that copy."""
     record = checkpoint.record.tokenizer
     if record.fingerprint == BYTES.fingerprint:
         return record.with_identity({})
@@ -57,7 +59,8 @@ def load_recorded(model: ModelConfig, record: TokenizerRecord | None, name: str 
         tokenizer = load_tokenizer(name, model.eos_token_id)
     else:
         raise UserError(f"the model has no {SPEC}; name its tokenizer with --tokenizer")
-    if (size := (record or tokenizer).vocab_size) > model.vocab_size:
+    size = record.vocab_size if record else tokenizer.vocab_size
+    if size > model.vocab_size:
         raise UserError(f"{tokenizer.name} has {size:,} tokens, and the model only {model.vocab_size:,}")
     # A copy may have gained a special token, such as one for padding, that the model has no row for.
     return tokenizer._replace(vocab_size=min(tokenizer.vocab_size, model.vocab_size))
@@ -74,7 +77,10 @@ def _load_checked(name: str, record: TokenizerRecord) -> Tokenizer:
 
 
 def tokenizer_to_keep(model: ModelConfig, used: Tokenizer, checkpoint: Checkpoint | None) -> Tokenizer:
-    """For the run's copy. The chat template and the stop ids go with the weights, and not with the shards."""
+    """The tokenizer to copy into the run folder.
+
+    The one that came with the weights is preferred to the shards', as the chat template and stop ids belong to those.
+    """
     origin = _kept_beside(checkpoint) if checkpoint else model.init_from
     if origin and used.files:
         with suppress(UserError):  # the shards' own files replace a copy that is damaged

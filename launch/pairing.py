@@ -1,4 +1,4 @@
-"""Check that shards and a model have one tokenizer."""
+"""Check that the shards and the model use the same tokenizer."""
 
 import shlex
 from contextlib import suppress
@@ -23,19 +23,20 @@ def check_stated_tokenizer(source: Source, corpus: Corpus) -> None:
 
 
 def is_tokenizer(name: str, used: TokenizerRecord) -> bool:
-    """A name that is no folder is taken at its word, because compute nodes are often offline."""
+    """Whether `name` is the tokenizer `used`. An equal hub name is trusted, because compute nodes are often offline."""
     if name == used.name and not Path(place_of(name)).is_dir():
         return True
     return load_like(name, used) is not None
 
 
-def check_spelling(corpus: Corpus) -> None:
-    """Not for a run that is under way, which must go on with the data that it has."""
+def check_encodable(corpus: Corpus) -> None:
+    """Refuse text that the tokenizer cannot encode. A run under way skips this, as it must keep the data it has."""
     if isinstance(corpus, ExternalCorpus) and corpus.unencodable:
         raise UserError(f"{corpus.unencodable}\n`longcarry shard --skip-bad` makes shards without such documents")
 
 
 def check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
+    """Check that the config, the model and all the corpora agree on the tokenizer."""
     model = config.model
     named = config.data.tokenizer
     used = train.manifest.tokenizer
@@ -53,39 +54,44 @@ def check_tokenizer(config: Config, train: Corpus, *others: Corpus) -> None:
             f"shard again, or set model.eos_token_id={used.eos_id}"
         )
     for corpus in others:
-        if not (other := corpus.manifest.tokenizer).gives_the_ids_of(used):
+        other = corpus.manifest.tokenizer
+        if not other.gives_the_ids_of(used):
             advice = "" if isinstance(train, ExternalCorpus) else f", as --tokenizer {train.folder} does"
             raise UserError(
                 f"{corpus.folder} was made with the tokenizer {other}, but {made} {used}; shard both alike{advice}"
             )
-    if config.eval.prompts or config.eval.recall:  # now, and not at the first evaluation
+    if config.eval.prompts or config.eval.recall:  # fail now, and not at the first evaluation
         tokenizer = train.load_tokenizer()
         tokenizer.encode(list(config.eval.prompts), "eval.prompts")
         if config.eval.recall:
             Recall(tokenizer)
 
 
-def check_source_tokenizer(source: str, used: TokenizerRecord) -> None:
-    """The EOS is the shards' to choose, since a chat model does not declare its separator."""
+def check_pretrained_tokenizer(init_from: str, used: TokenizerRecord) -> None:
+    """Check the shards against the model that a run starts from.
+
+    The shards may choose their EOS, since a chat model does not declare the token that separates documents.
+    """
     other = (
-        f"data.train was made with the tokenizer {used.name}, which is not that of {source}; "
-        f"shard again with --tokenizer {shlex.quote(source)}"
+        f"data.train was made with the tokenizer {used.name}, which is not that of {init_from}; "
+        f"shard again with --tokenizer {shlex.quote(init_from)}"
     )
     try:
-        own = tokenizer_of(source, used.eos_id)
+        own = tokenizer_of(init_from, used.eos_id)
     except NoSuchToken:
         raise UserError(other) from None
     if own is None:
         raise UserError(
-            f"{source} has no {SPEC}, so data.train cannot be checked against it; put its tokenizer's files in its "
-            f"folder, or start from the output of `longcarry convert {shlex.quote(source)} --tokenizer NAME --out DIR`"
+            f"{init_from} has no {SPEC}, so data.train cannot be checked against it; put its tokenizer's files in its "
+            "folder, or start from the output of "
+            f"`longcarry convert {shlex.quote(init_from)} --tokenizer NAME --out DIR`"
         )
     if not own.splits_text_as(used):
         raise UserError(other)
     if own.bos_id != used.bos_id:
         raise UserError(
-            f"{source} was trained {_opening(own)}, but data.train was made {_opening(used)}; "
-            f"shard again with --tokenizer {shlex.quote(source)}"
+            f"{init_from} was trained {_opening(own)}, but data.train was made {_opening(used)}; "
+            f"shard again with --tokenizer {shlex.quote(init_from)}"
         )
 
 
@@ -94,7 +100,7 @@ def _opening(record: TokenizerRecord) -> str:
 
 
 def check_model_reads(model: ModelConfig, own: TokenizerRecord, corpus: Corpus) -> None:
-    """For evaluation, where the EOS must be the model's too."""
+    """Check the shards against a model that is to be evaluated on them. Here even the EOS must be the model's."""
     used = corpus.manifest.tokenizer
     if not own.gives_the_ids_of(used):
         raise UserError(
@@ -116,7 +122,7 @@ def _options_for(own: TokenizerRecord) -> str:
 
 
 def last_checkpoint(config: Config) -> Checkpoint | None:
-    """The run's newest whose record can be read; before it has one, the one that it branches from."""
+    """The run's newest checkpoint whose record can be read. Until it has one, the one that it branches from."""
     for name in filter(None, (config.run_dir, config.checkpoint.branch_from)):
         folder = Path(place_of(name))
         for path in reversed([folder, *by_step(folder / "checkpoints").values()]):
@@ -133,10 +139,14 @@ def follow_model(corpus: Corpus, trained: TokenizerRecord) -> None:
 
 
 def follow_run(corpus: Corpus, checkpoint: Checkpoint) -> None:
-    """A checkpoint knows its data by the tokenizer's file, which may have been saved anew since."""
+    """Let a checkpoint recognise its data even if the tokenizer's file has been saved anew since.
+
+    A corpus's fingerprint covers the bytes of that file, so the corpus takes the fingerprint that the file had then.
+    """
     trained = tokenizer_of_checkpoint(checkpoint)
     follow_model(corpus, trained)
-    if trained.gives_the_ids_of(used := corpus.manifest.tokenizer):
+    used = corpus.manifest.tokenizer
+    if trained.gives_the_ids_of(used):
         as_then = used.model_copy(update={"fingerprint": trained.fingerprint})
         manifest = corpus.manifest.model_copy(update={"tokenizer": as_then})
         known = {source.fingerprint for source in checkpoint.record.stream.sources.values()}

@@ -1,4 +1,4 @@
-"""What a run will take, worked out from its config."""
+"""The tokens, memory, network traffic and disk space that a run will take, worked out from its config."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,11 +14,13 @@ from longcarry.launch.runtime.precision import DTYPES
 from longcarry.model.state import State
 from longcarry.model.weights import parameters_by_part
 
-Shapes = Mapping[str, Sequence[int]]
+type Shapes = Mapping[str, Sequence[int]]
 
 
 def summary(config: Config, layout: Layout, ranks: int, device: str, mixture: Mixture) -> str:
-    data, train = config.data, config.train
+    """The lines that `train` and `check` print about the model, the layout and the data."""
+    data = config.data
+    train = config.train
     counts = parameters_by_part(config.model)
     tokens = data.tokens_through(train.steps)
     taken = tokens_by_lane(mixture, data.lanes, tokens // data.lanes).sum(1)
@@ -40,9 +42,14 @@ def summary(config: Config, layout: Layout, ranks: int, device: str, mixture: Mi
 
 def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     """Bytes on a rank's device that outlast a pass. The factors are measured on DeepSpeed."""
-    train, count, width = config.train, _count(shapes), DTYPES[config.train.precision].itemsize
-    layout, in_host_memory = _layout(config, ranks), train.offload_optimizer
+    train = config.train
+    count = _count(shapes)
+    width = DTYPES[train.precision].itemsize
+    layout = _layout(config, ranks)
+    in_host_memory = train.offload_optimizer
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
+    # Two moments and an fp32 master weight, but ZeRO-3 in fp32 needs no master copy.
+    optimizer_width = 8 if train.precision == "fp32" and train.zero == 3 else 12
     gradients = {
         1: 4 * count if sums_locally(config) else 4 * count + bucket,
         2: 0 if in_host_memory else 4 * count / ranks,
@@ -51,7 +58,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     return {
         "parameters": count * width / (ranks if train.zero == 3 else 1),
         "gradients": gradients[train.zero],
-        "optimizer": 0 if in_host_memory else count * (8 if (width, train.zero) == (4, 3) else 12) / ranks,
+        "optimizer": 0 if in_host_memory else count * optimizer_width / ranks,
         "carried state": carried_state(config, layout),
     }
 
@@ -72,16 +79,20 @@ def working_memory(config: Config, shapes: Shapes, ranks: int) -> float:
 
 def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     """Bytes that a rank sends in a step, with ring collectives. Gradients travel in fp32."""
-    train, width = config.train, DTYPES[config.train.precision].itemsize
-    passes = len(_layout(config, ranks).groups) * config.data.chunks_per_step
-    gathers = 2 * passes + (passes - passes // config.data.chunks_per_step if train.carry == "exact" else 0)
+    train = config.train
+    width = DTYPES[train.precision].itemsize
+    groups = len(_layout(config, ranks).groups)
+    passes = groups * config.data.chunks_per_step
+    gathers = 2 * passes  # ZeRO-3 gathers the weights for forward, and again for backward
+    if train.carry == "exact":
+        gathers += passes - groups  # it first runs forward over all chunks but a group's last
     by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
     for_muon = _under_muon(config, shapes) * ((4 if train.zero == 3 else 8) + width)
     return (_count(shapes) * by_stage[train.zero] + for_muon) * (ranks - 1) / ranks
 
 
 def checkpoint_size(config: Config, shapes: Shapes) -> float:
-    """Bytes, when every window is full."""
+    """The bytes of a checkpoint in which every lane's attention window is full."""
     return 12 * _count(shapes) - 4 * _under_muon(config, shapes) + config.data.lanes * _lane_size(config)
 
 
@@ -90,9 +101,9 @@ def _layout(config: Config, ranks: int) -> Layout:
 
 
 def _lane_size(config: Config) -> int:
-    return sum(
-        x.nbytes for x in State.zeros(config.model, 1, DTYPES[config.train.precision], "meta").tensors().values()
-    )
+    """The bytes of one lane's carried state."""
+    state = State.zeros(config.model, 1, DTYPES[config.train.precision], "meta")
+    return sum(tensor.nbytes for tensor in state.tensors().values())
 
 
 def _under_muon(config: Config, shapes: Shapes) -> int:

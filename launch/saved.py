@@ -25,7 +25,7 @@ from longcarry.launch.checkpoint.format import (
     weight_file,
 )
 from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
-from longcarry.launch.pairing import check_source_tokenizer
+from longcarry.launch.pairing import check_pretrained_tokenizer
 from longcarry.model.block import Execution
 from longcarry.model.decoder import Decoder
 from longcarry.model.hub.vocabulary import Vocabulary
@@ -76,7 +76,7 @@ def _checkpoint_weight(checkpoint: Checkpoint, name: str, shape: Sequence[int]) 
 def check_source(model: ModelConfig, used: TokenizerRecord) -> None:
     """Fetch the weights that a run starts from, if any. Refuse them if they are faulty or know other ids."""
     if model.init_from:
-        check_source_tokenizer(model.init_from, used)
+        check_pretrained_tokenizer(model.init_from, used)
         first_weights(model, seed=0)
 
 

@@ -28,20 +28,22 @@ PARTS = ("weights", "optimizer", "lanes")
 
 
 class Record(BaseModel):
+    """The contents of checkpoint.json."""
+
     format: Literal["longcarry-checkpoint"] = "longcarry-checkpoint"
     version: int = VERSION
     step: int
     optimizer: str
-    updates: dict[str, int]  # by group
+    updates: dict[str, int]  # the steps that were not skipped, by group of weights
     tokens: int
     recent_losses: list[float]
-    milestone: bool  # never deleted, whatever a later job's config says
+    milestone: bool  # a milestone is never deleted, whatever a later job's config says
     branched_from: str | None
     model: ModelConfig
     tokenizer: TokenizerRecord
     stream: Stream
-    schedules: Schedules = {}  # none in version 1
-    non_finite_steps: int = 0  # among the skipped steps that led up to it
+    schedules: Schedules = {}  # version 1 has none
+    non_finite_steps: int = 0  # among the skipped steps in a row that led up to the checkpoint
     crc32: dict[str, int] = {}  # by file
 
     def to_bytes(self) -> bytes:
@@ -51,7 +53,7 @@ class Record(BaseModel):
 
 @dataclass
 class Checkpoint:
-    """While one that `read_checkpoint` gave is in use, its run does not delete it."""
+    """One from `read_checkpoint` holds a shared lock for as long as it lives, so that its run does not delete it."""
 
     path: Path
     record: Record
@@ -70,7 +72,7 @@ class Damaged(UserError):
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whole or not."""
+    """Whether the folder is a checkpoint, even a damaged one."""
     return (path / RECORD).exists() or (path / "weights").is_dir()
 
 
@@ -79,7 +81,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         try:
             file = stack.enter_context((path / RECORD).open("rb"))
             lock(file, fcntl.LOCK_SH)
-            # By its name again, since the run may have deleted it before the lock was had.
+            # Read it by name, and not from `file`, to notice if the run deleted it before we had the lock.
             fields = json.loads((path / RECORD).read_bytes())
             if fields.pop("own_crc32") != _checksum(fields):
                 raise Damaged(path / RECORD)
@@ -92,8 +94,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def despite_pruning[T](choose_and_read: Callable[[], T]) -> T:
-    """Call it again if a live run has deleted a checkpoint between its listing and its reading."""
+def retry_if_pruned[T](choose_and_read: Callable[[], T]) -> T:
+    """Call the function, and again if a live run has deleted the checkpoint between its listing and its reading."""
     while True:
         try:
             return choose_and_read()
@@ -107,11 +109,13 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
         paths = by_step(folder)
         return read_checkpoint(paths[max(paths)]) if paths else None
 
-    return despite_pruning(read)
+    return retry_if_pruned(read)
 
 
 def verify(checkpoint: Checkpoint, file: str) -> None:
-    path, crc32 = checkpoint.path / file, 0
+    """Raise `Damaged` unless the file has the checksum that was recorded for it."""
+    path = checkpoint.path / file
+    crc32 = 0
     if path.exists():
         with path.open("rb") as stream:
             while block := stream.read(2**24):
@@ -126,8 +130,9 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 def by_step(folder: Path) -> dict[int, Path]:
     """The checkpoints in a folder, oldest first."""
-    paths = (path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name))
-    return dict(sorted((int(path.name.removeprefix("step-")), path) for path in paths))
+    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    numbered = [(int(path.name.removeprefix("step-")), path) for path in paths]
+    return dict(sorted(numbered))
 
 
 def folder_name(step: int) -> str:

@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background. Each is complete or absent."""
+"""Writes checkpoints in the background. A checkpoint is either complete or absent, whenever the job is killed."""
 
 import fcntl
 import json
@@ -35,30 +35,36 @@ SECONDS_TO_FINISH_AFTER_A_CRASH = 15
 
 
 class Saver:
-    """Every rank writes its files into a hidden folder. When all have reported, the first gives it its name.
+    """Every rank writes its files into a hidden folder. When all have reported, the first rank renames it.
 
-    They report through the job's store, because a collective on this thread could cross one of training's.
+    The ranks report through the job's key-value store, because collectives from the saver's thread and from the
+    training thread could start in a different order on each rank.
     """
 
     def __init__(self, folder: Path, config: CheckpointConfig, ranks: Ranks) -> None:
-        self.folder, self.config, self.ranks = folder, config, ranks
-        self._thread, self._given_up = ThreadPoolExecutor(1, "saver"), threading.Event()
+        self.folder = folder
+        self.config = config
+        self.ranks = ranks
+        self._thread = ThreadPoolExecutor(1, "saver")
+        self._given_up = threading.Event()
         self._writing: Future[None] = self._thread.submit(lambda: None)
         self._saved_at = time.monotonic()
-        self._is_pruned = False  # a job that was stopped has left that to the next
+        self._is_pruned = False  # a job that was stopped leaves the pruning to the next job
         if ranks.is_first:
             for leftover in folder.glob(".*-step-*"):
                 shutil.rmtree(leftover)
-        self._job = ranks.on_rank_zero(uuid.uuid4)  # a launcher's store can outlive a job
+        self._job = ranks.on_rank_zero(uuid.uuid4)  # keeps the reports apart, as a launcher's store can outlive a job
 
     def is_overdue(self) -> bool:
-        """Also raises what the last save has met with."""
+        """Whether `checkpoint.minutes` have passed since the last save. If that save has failed, raise its error."""
         if self._writing.done():
             self.wait()
-        return self.config.minutes is not None and time.monotonic() - self._saved_at >= 60 * self.config.minutes
+        if self.config.minutes is None:
+            return False
+        return time.monotonic() - self._saved_at >= 60 * self.config.minutes
 
     def save(self, record: Record, files: Files) -> None:
-        """Call `wait` before making `files`, or two copies of them fill the host's memory."""
+        """Start writing. Call `wait` before making `files`, or the host's memory must hold two checkpoints."""
         self._writing = self._thread.submit(self._write, record, files)
         self._saved_at = time.monotonic()
         self._is_pruned = False
@@ -70,6 +76,7 @@ class Saver:
         self._is_pruned = True
 
     def wait(self) -> None:
+        """Return once the last save, and any pruning, is over."""
         try:
             self._writing.result()
         except OSError as error:
@@ -83,28 +90,39 @@ class Saver:
         self._given_up.set()
 
     def _write(self, record: Record, files: Files) -> None:
-        partial, crc32 = self.folder / f".partial-{folder_name(record.step)}", {}
+        partial = self.folder / f".partial-{folder_name(record.step)}"
         for part in PARTS:
             (partial / part).mkdir(parents=True, exist_ok=True)
+        checksums = {}
         while files:
             if self._given_up.is_set():
                 return
-            file, tensors = files.popitem()
-            write_durably(partial / file, data := safetensors.torch.save(tensors))
-            crc32[file] = zlib.crc32(data)
-            self.ranks.watchdog.beat()
+            file, tensors = files.popitem()  # which frees each file's tensors as soon as they are written
+            data = safetensors.torch.save(tensors)
+            write_durably(partial / file, data)
+            checksums[file] = zlib.crc32(data)
+            self.ranks.beat()
         for part in PARTS:
             fsync(partial / part)
+
         reports = [f"{self._job}/{record.step}/{rank}" for rank in range(self.ranks.size)]
-        self.ranks.store.set(reports[self.ranks.rank], json.dumps(crc32))
-        if self.ranks.is_first:
-            while not self.ranks.store.check(reports):
-                if self._given_up.wait(0.02):
-                    return
-            for report in reports:
-                crc32 |= json.loads(self.ranks.store.get(report))
-                self.ranks.store.delete_key(report)
-            self._publish(partial, record.model_copy(update={"crc32": dict(sorted(crc32.items()))}))
+        self.ranks.store.set(reports[self.ranks.rank], json.dumps(checksums))
+        if self.ranks.is_first and self._wait_for(reports):
+            self._publish(partial, record.model_copy(update={"crc32": self._collect_checksums(reports)}))
+
+    def _wait_for(self, reports: list[str]) -> bool:
+        """Returns False if the job ends before every rank has reported."""
+        while not self.ranks.store.check(reports):
+            if self._given_up.wait(0.02):
+                return False
+        return True
+
+    def _collect_checksums(self, reports: list[str]) -> dict[str, int]:
+        checksums: dict[str, int] = {}
+        for report in reports:
+            checksums |= json.loads(self.ranks.store.get(report))
+            self.ranks.store.delete_key(report)
+        return dict(sorted(checksums.items()))
 
     def _publish(self, partial: Path, record: Record) -> None:
         write_durably(partial / RECORD, record.to_bytes())
@@ -114,25 +132,27 @@ class Saver:
 
     def _prune(self, last_save: Future[None]) -> None:
         last_save.result()  # a save that failed deletes nothing
-        for step, path in list(by_step(self.folder).items())[: -self.config.keep]:
-            with suppress(Damaged):  # it may have been a milestone
+        oldest_first = list(by_step(self.folder).items())
+        for step, path in oldest_first[: -self.config.keep]:
+            with suppress(Damaged):  # a damaged one stays, as it may have been a milestone
                 is_milestone = self.config.is_milestone(step) or read_checkpoint(path).record.milestone
                 if not (is_milestone or (path / KEEP).exists()):
                     _delete_unless_in_use(path)
 
 
 def keep_for_good(checkpoint: Path, reason: str) -> None:
+    """Protect a checkpoint from pruning."""
     write_durably(checkpoint / KEEP, f"{reason}\n".encode())
     fsync(checkpoint)
 
 
 def _delete_unless_in_use(checkpoint: Path) -> None:
-    """One that another command is reading stays until the next save."""
+    """A checkpoint that another command is reading stays until the next save."""
     old = checkpoint.with_name(f".old-{checkpoint.name}")
     with (checkpoint / RECORD).open("r+b") as file:
         try:
             lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return
-        checkpoint.rename(old)  # so that no part of it looks whole
+        checkpoint.rename(old)  # so that a half-deleted checkpoint is never taken for one
     shutil.rmtree(old, ignore_errors=True)  # NFS holds on to an open file; the next start removes what is left

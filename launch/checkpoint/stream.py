@@ -15,27 +15,29 @@ class SourceRecord(BaseModel):
 
 
 class Stream(BaseModel):
-    """What gives the cursors their meaning."""
+    """All that decides the order of the data. A saved cursor is a place in the stream that it was saved with."""
 
     sources: dict[str, SourceRecord]  # in the order of a cursor's rows
     lanes: int
     seed: int
-    dealing: int = 1  # the version of its rules
+    dealing: int = 1  # the version of the rules by which the data is divided among the lanes
 
-    def deals_as(self, other: "Stream") -> bool:
-        """Whether a place in a source can be carried over from one to the other."""
-        return (self.lanes, self.seed) == (other.lanes, other.seed)
+    def has_same_lanes_and_seed(self, other: "Stream") -> bool:
+        """If so, a lane's place in a source means the same in both streams."""
+        return self.lanes == other.lanes and self.seed == other.seed
 
     def is_same_data(self, other: "Stream") -> bool:
         """Whether both have the same lanes, seed and mixture, by whichever version's rules."""
-        mine, theirs = (
-            [(name, source.fingerprint, source.share) for name, source in stream.sources.items()]
-            for stream in (self, other)
-        )
-        return self.deals_as(other) and mine == theirs
+        return self.has_same_lanes_and_seed(other) and self._mixture() == other._mixture()
 
-    def carry_over(self, rows: list[list[int]], now: "Stream") -> Cursor:
-        """A lane's saved cursor. In another mixture each source keeps its place, and the shares count from here."""
+    def _mixture(self) -> list[tuple[str, str, float]]:
+        return [(name, source.fingerprint, source.share) for name, source in self.sources.items()]
+
+    def convert_cursor(self, rows: list[list[int]], now: "Stream") -> Cursor:
+        """Turn a lane's cursor that was saved in this stream into its cursor in the stream `now`.
+
+        In another mixture, each source keeps its place, and the shares are counted from here on.
+        """
         places = [SourceCursor(*row) for row in rows]
         if self.dealing < now.dealing:
             anew = self._dealt_anew(now)
@@ -43,16 +45,14 @@ class Stream(BaseModel):
         if self.is_same_data(now):
             return tuple(places)
         tokens = sum(place.taken - place.before_schedule for place in places)
-        known = {
-            source.fingerprint: place._replace(
-                taken=0, before_schedule=0, earlier=place.earlier + round(source.share * tokens)
-            )
-            for source, place in zip(self.sources.values(), places, strict=True)
-        }
+        known = {}
+        for source, place in zip(self.sources.values(), places, strict=True):
+            earlier = place.earlier + round(source.share * tokens)
+            known[source.fingerprint] = place._replace(taken=0, before_schedule=0, earlier=earlier)
         return tuple(known.pop(source.fingerprint, SourceCursor()) for source in now.sources.values())
 
     def migration(self, now: "Stream") -> str | None:
-        """A line on how `carry_over` departs from what the saved version would have read next. None if it does not."""
+        """Tell the user how the data will differ from what the saved version would have read. None if it will not."""
         if self.dealing == now.dealing:
             return None
         changes = []
@@ -70,17 +70,15 @@ class Stream(BaseModel):
 
 
 def _migrated(place: SourceCursor, anew: bool) -> SourceCursor:
-    """From version 1. The count of tokens goes on, and the mixture's schedule begins here."""
+    """Convert a cursor of version 1. The count of tokens goes on, and the mixture's schedule begins here."""
     moved = SourceCursor(taken=place.taken) if anew else place._replace(round_robin=1)
     return moved._replace(before_schedule=place.taken)
 
 
 def stream_of(config: Config, mixture: Mixture) -> Stream:
     lanes = config.data.lanes
-    sources = {
-        name: SourceRecord(
-            fingerprint=corpus.manifest.fingerprint, share=share, crowded=samplers.is_crowded(corpus, lanes)
-        )
-        for name, corpus, share in mixture.parts
-    }
+    sources = {}
+    for name, corpus, share in mixture.parts:
+        crowded = samplers.is_crowded(corpus, lanes)
+        sources[name] = SourceRecord(fingerprint=corpus.manifest.fingerprint, share=share, crowded=crowded)
     return Stream(sources=sources, lanes=lanes, seed=config.seed, dealing=samplers.VERSION)

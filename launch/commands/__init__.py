@@ -1,1 +1,1 @@
-"""One module a command. Each imports its heavy dependencies only when it runs."""
+"""One module for each command. Each imports its heavy dependencies only when it runs."""

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if "=" in options.config and not Path(options.config).exists():  # keys, with no CONFIG before them
+    if "=" in options.config and not Path(options.config).exists():  # an override, with no CONFIG before it
         options.overrides.insert(0, options.config)
         options.config = RECIPE
     # No data is read, so a recipe needs none.

@@ -2,7 +2,6 @@
 
 import platform
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
 
@@ -20,7 +19,7 @@ PACKAGES = ("longcarry", "triton", "deepspeed")
 
 
 def examine(config: Config, ranks: Ranks) -> Findings:
-    """All ranks must call it together."""
+    """Run every test and measurement. All ranks must call it together."""
     nodes: dict[str, list[int]] = {}
     for rank, node in enumerate(ranks.gather(node_name())):
         nodes.setdefault(node, []).append(rank)
@@ -35,8 +34,9 @@ def examine(config: Config, ranks: Ranks) -> Findings:
         "all-reduce with a neighbour, GB/s": rates.between_nodes(members, ranks),
         "all-reduce over the job, GB/s": rates.over_all(members, ranks),
     }
-    run_dir = Path(config.run_dir).expanduser().absolute()
-    checks["run folder is shared"], speeds["run folder writes, GB/s"] = folder.probe(run_dir, ranks)
+    fault, rate = folder.probe(config.run_folder, ranks)
+    checks["run folder is shared"] = fault
+    speeds["run folder writes, GB/s"] = rate
     measured = {name: speed for name, speed in speeds.items() if speed is not None}
     return Findings(ranks.rank, node_name(), _facts(ranks.device), checks, measured)
 

@@ -14,7 +14,7 @@ BYTES_A_RANK = 2**26
 
 
 def probe(run_dir: Path, ranks: Ranks) -> tuple[str | None, float | None]:
-    """This rank's fault, or its rate in GB/s. It leaves nothing behind, and makes no run folder."""
+    """Returns what is wrong on this rank, or else its rate in GB/s. It leaves nothing behind, not even the folder."""
     scratch = ranks.on_rank_zero(lambda: _nearest_existing(run_dir) / f".longcarry-doctor-{uuid.uuid4().hex}")
     fault = ranks.on_rank_zero(lambda: _make(scratch))
     rate = None

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from longcarry.launch.runtime.ranks import Ranks
 
-Nodes = list[list[int]]  # the ranks of each
+type Nodes = list[list[int]]  # the ranks on each node
 
 MATRIX_SIDES = {"cuda": 8192, "cpu": 1024}
 MESSAGE_BYTES = {"cuda": 2**28, "cpu": 2**24}
@@ -16,7 +16,7 @@ REPEATS = {"cuda": 50, "cpu": 5}
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """For one call, after as many to warm up."""
+    """The mean time of one call. The first round of calls only warms up."""
     for _ in ("warm up", "measure"):
         began = time.perf_counter()
         for _ in range(REPEATS[device.type]):
@@ -52,7 +52,7 @@ def within_nodes(nodes: Nodes, ranks: Ranks) -> float | None:
 
 
 def between_nodes(nodes: Nodes, ranks: Ranks) -> float | None:
-    """With the faster of this node's two neighbours in a ring, so that a slow node does not put the blame on them."""
+    """The rate with the faster of this node's two neighbours in a ring, so that only a slow node itself looks slow."""
     measured = []
     for pairs in rounds_of_neighbours(len(nodes)):
         rate = _all_reduce_rate([nodes[one] + nodes[other] for one, other in pairs], ranks)
@@ -62,12 +62,14 @@ def between_nodes(nodes: Nodes, ranks: Ranks) -> float | None:
 
 
 def rounds_of_neighbours(count: int) -> list[list[tuple[int, int]]]:
-    """Each pair of neighbours in a ring once, and no node twice in a round."""
+    """Arrange the pairs of neighbours in a ring into rounds, so that no node is in two pairs of one round."""
     pairs = [(node, node + 1) for node in range(count - 1)]
-    rounds = [pairs[0::2], pairs[1::2], [(0, count - 1)] if count > 2 else []]
+    rounds = [pairs[0::2], pairs[1::2]]
+    if count > 2:
+        rounds.append([(0, count - 1)])
     return [pairs for pairs in rounds if pairs]
 
 
 def over_all(nodes: Nodes, ranks: Ranks) -> float | None:
-    """None where another measurement has spanned the whole job."""
+    """The rate over the whole job. With one or two nodes it is None, since another measurement has covered that."""
     return _all_reduce_rate([list(range(ranks.size))], ranks) if len(nodes) > 2 else None

@@ -1,15 +1,16 @@
 """All ranks' findings as one table, which names the nodes that differ from the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from statistics import median_high, multimode
 from typing import NamedTuple
 
-SLOW = 0.8  # of the median
+SLOW = 0.8  # a rank below this share of the median counts as slow
 PASSED = "ok"
 
 
 class Findings(NamedTuple):
-    """One rank's."""
+    """What one rank has found."""
 
     rank: int
     node: str
@@ -26,17 +27,22 @@ class Row(NamedTuple):
     is_fault: bool = False  # a slow node is odd, but a run on it is still right
 
 
+def _distinct(names: Iterable[str]) -> list[str]:
+    """Each name once, in the order of first appearance."""
+    return list(dict.fromkeys(names))
+
+
 def rows_of(findings: list[Findings]) -> list[Row]:
-    nodes = {one.node: None for one in findings}
+    nodes = _distinct(one.node for one in findings)
     rows = [Row("ranks", "all", f"{len(findings)} on {len(nodes)} node{'s' if len(nodes) > 1 else ''}")]
-    for subject in {name: None for one in findings for name in one.facts}:
+    for subject in _distinct(chain.from_iterable(one.facts for one in findings)):
         values = [one.facts.get(subject, "none") for one in findings]
         commonest = multimode(values)
         rows += _by_value(subject, findings, values, commonest[0] if len(commonest) == 1 else None)
-    for subject in {name: None for one in findings for name in one.checks}:
+    for subject in _distinct(chain.from_iterable(one.checks for one in findings)):
         values = [one.checks.get(subject) or PASSED for one in findings]
         rows += _by_value(subject, findings, values, PASSED)
-    for subject in {name: None for one in findings for name in one.speeds}:
+    for subject in _distinct(chain.from_iterable(one.speeds for one in findings)):
         rows += _by_node(subject, [one for one in findings if subject in one.speeds])
     return rows
 
@@ -50,20 +56,21 @@ def _by_value(subject: str, findings: list[Findings], values: list[str], usual: 
         del holders[usual]
         yield Row(subject, "the rest" if holders else "all", usual)
     for value, odd in holders.items():
-        nodes = tuple({one.node: None for one in odd})
+        nodes = tuple(_distinct(one.node for one in odd))
         where = "all" if len(odd) == len(findings) else ", ".join(nodes)
-        whole_nodes = sum(one.node in nodes for one in findings) == len(odd)
-        which = "" if whole_nodes else f"rank {', '.join(str(one.rank) for one in odd)}: "
+        on_those_nodes = [one for one in findings if one.node in nodes]
+        which = "" if len(on_those_nodes) == len(odd) else f"rank {', '.join(str(one.rank) for one in odd)}: "
         yield Row(subject, where, which + value.partition("\n")[0], nodes, is_fault=True)
 
 
 def _by_node(subject: str, findings: list[Findings]) -> Iterator[Row]:
-    """Each rank's figure, a node to a row."""
+    """A row for each node, with the figure of each of its ranks."""
     usual = median_high(one.speeds[subject] for one in findings)
-    for node in {one.node: None for one in findings}:
+    for node in _distinct(one.node for one in findings):
         speeds = {one.rank: one.speeds[subject] for one in findings if one.node == node}
         result = " ".join(map(_figure, speeds.values()))
-        if slow := [str(rank) for rank, speed in speeds.items() if speed < SLOW * usual]:
+        slow = [str(rank) for rank, speed in speeds.items() if speed < SLOW * usual]
+        if slow:
             result += f" (slow: rank {', '.join(slow)}; the median is {_figure(usual)})"
         yield Row(subject, node, result, (node,) if slow else ())
 
@@ -72,12 +79,17 @@ def _figure(speed: float) -> str:
     return f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
+def _mark(row: Row) -> str:
+    if row.is_fault:
+        return "FAULT"
+    return "slow" if row.odd_nodes else ""
+
+
 def show(rows: list[Row]) -> str:
     subject_width = max(len(row.subject) for row in rows)
     nodes_width = min(24, max(len(row.nodes) for row in rows))
     lines = []
     for row in rows:
-        mark = "FAULT" if row.is_fault else "slow" if row.odd_nodes else ""
-        lines.append(f"{mark:<7}{row.subject:<{subject_width}}  {row.nodes:<{nodes_width}}  {row.result}")
-    odd_nodes = {node: None for row in rows for node in row.odd_nodes}
+        lines.append(f"{_mark(row):<7}{row.subject:<{subject_width}}  {row.nodes:<{nodes_width}}  {row.result}")
+    odd_nodes = _distinct(chain.from_iterable(row.odd_nodes for row in rows))
     return "\n".join([*lines, f"odd nodes: {', '.join(odd_nodes) or 'none'}"])

@@ -1,1 +1,1 @@
-"""Everything that touches DeepSpeed. It imports nothing here, so that `settings` can be read without DeepSpeed."""
+"""The only package that imports DeepSpeed. Its `settings` do not, so that `longcarry check` can do without."""

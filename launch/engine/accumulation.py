@@ -1,4 +1,4 @@
-"""A shorter way from a bf16 gradient to ZeRO-1's fp32 sum.
+"""Faster gradient accumulation for ZeRO-1 in bf16: add each bf16 gradient straight to its fp32 sum.
 
 For each weight and pass, DeepSpeed's bf16 optimizer zeroes a gradient, adds to it, casts it and adds it again. That
 moves 26 bytes a value in four kernels, where one kernel that moves 10 is enough.
@@ -10,18 +10,20 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-PIECE = 2**24  # values; a CPU's norm of many more loses accuracy
+PIECE = 2**24  # values; on a CPU, the norm of a much longer tensor loses accuracy
 
 
 def add_gradients_directly(optimizer: BF16_Optimizer) -> list[RemovableHandle]:
-    """Returns the hooks, which hold on to the sums."""
+    """Returns the hooks. Remove them to free the sums."""
     hooks = []
     for weights, sums in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
         for weight, total in zip(weights, sums, strict=True):
             hooks.append(weight.register_post_accumulate_grad_hook(partial(_add, total.view(weight.shape))))
 
-    # DeepSpeed now meets no gradient, and would take the norm of those alone that it had met.
-    pieces = [piece for flat in optimizer.fp32_groups_gradients_flat for piece in flat.split(PIECE)]
+    # DeepSpeed takes the norm of only the gradients that it has seen, and it now sees none. So hand it the sums.
+    pieces: list[Tensor] = []
+    for flat in optimizer.fp32_groups_gradients_flat:
+        pieces += flat.split(PIECE)
     optimizer.get_grads_for_norm = lambda for_clipping=False: pieces if for_clipping else (pieces, {})
     return hooks
 

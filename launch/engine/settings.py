@@ -16,7 +16,7 @@ def sums_locally(config: Config) -> bool:
 
 
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
-    layer = 16 * config.model.hidden_size**2  # its parameters, roughly
+    layer = 16 * config.model.hidden_size**2  # roughly the parameters of one layer
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
     partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
     if config.train.zero == 3:

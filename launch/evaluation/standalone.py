@@ -19,7 +19,7 @@ from longcarry.data.tokenizer import Tokenizer, Unencodable, load_tokenizer
 from longcarry.launch.evaluation.recall import TRIALS
 from longcarry.launch.evaluation.report import Report, evaluate
 from longcarry.launch.evaluation.scorer import Scorer
-from longcarry.launch.pairing import check_model_reads, check_spelling, check_stated_tokenizer, follow_model
+from longcarry.launch.pairing import check_encodable, check_model_reads, check_stated_tokenizer, follow_model
 from longcarry.launch.runtime.kernel_choice import checked_kernels, fastest
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
@@ -82,7 +82,7 @@ def _checked_corpus(options: Namespace, saved: Saved) -> Corpus:
     corpus = open_source(source, options.lanes, options.tokenizer)
     check_stated_tokenizer(source, corpus)
     own = saved.tokenizer or load_tokenizer(options.tokenizer, corpus.manifest.tokenizer.eos_id).record
-    check_spelling(corpus)
+    check_encodable(corpus)
     follow_model(corpus, own)
     check_model_reads(saved.model, own, corpus)
     return corpus

@@ -24,7 +24,7 @@ SPEED = ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")
 
 
 class Metrics:
-    """For the first rank. `resumed` is the step that the job goes on from."""
+    """Only the first rank writes metrics. `resumed` is the last step that was taken before this job."""
 
     def __init__(self, run_dir: Path, resumed: int, steps: int) -> None:
         self._file = (run_dir / METRICS).open("a", encoding="utf-8")
@@ -33,12 +33,14 @@ class Metrics:
         if sys.stdout.isatty():
             shape = "step {n}/{total} {bar} {desc}"
             self._bar = tqdm(total=steps, initial=resumed, file=sys.stdout, bar_format=shape, dynamic_ncols=True)
-        self._steps, self._printed_at = steps, -math.inf
-        self._first: tuple[int, float] | None = None
+        self._steps = steps
+        self._printed_at = -math.inf
+        self._first: tuple[int, float] | None = None  # this job's first step, and the time at which it ended
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         finite = {name: value for name, value in values.items() if math.isfinite(value)}
-        self._file.write(json.dumps({"step": step} | {name: finite.get(name) for name in values}) + "\n")
+        line = {"step": step} | {name: finite.get(name) for name in values}  # JSON has no NaN, so that becomes null
+        self._file.write(json.dumps(line) + "\n")
         self._file.flush()
         for name, value in finite.items():
             self._board.add_scalar(_tag(name), value, step)
@@ -48,15 +50,17 @@ class Metrics:
         self._board.add_figure(tag, figure, step, close=False)
 
     def text(self, step: int, tag: str, text: str) -> None:
-        self._board.add_text(tag, "\n".join(f"    {line}" for line in text.splitlines()), step)  # so it is no Markdown
+        indented = "\n".join(f"    {line}" for line in text.splitlines())  # or TensorBoard would read it as Markdown
+        self._board.add_text(tag, indented, step)
 
     def tell(self, lines: Sequence[str]) -> None:
+        """Print lines without garbling the progress bar."""
         with tqdm.external_write_mode():
             for line in lines:
                 say(line)
 
     def flush(self) -> None:
-        """Before a checkpoint, so that no crash leaves a gap below it."""
+        """Call it before saving a checkpoint, so that no crash loses the metrics of the steps up to that checkpoint."""
         os.fsync(self._file.fileno())
         self._board.flush()
 
@@ -67,34 +71,49 @@ class Metrics:
             self._bar.close()
 
     def _show(self, step: int, values: Mapping[str, float]) -> None:
+        """Update the progress bar. Without a terminal, print a line now and then."""
         now = time.monotonic()
         line = f"loss {values['loss']:.4f}  {values['tokens_per_s']:,.0f} tokens/s"
         if "mfu" in values:
             line += f"  MFU {values['mfu']:.1%}"
         if self._first is None:
-            self._first = step, now  # the first step warms up, so the pace is taken from its end
+            self._first = (step, now)  # the first step is slow, so the pace is measured from its end
         else:
-            pace = (now - self._first[1]) / (step - self._first[0])
+            first_step, first_time = self._first
+            pace = (now - first_time) / (step - first_step)
             line += f"  {timedelta(seconds=round(pace * (self._steps - step)))} left"
-        notes = f"  held-out loss {values['val_loss']:.4f}" if "val_loss" in values else ""
-        for name in (name for name in values if name.startswith("val/recall/")):
-            notes += f"  recall at {name.rpartition('/')[2]}: {values[name]:.0%}"
-        if values["skipped"]:
-            notes += "  SKIPPED: a loss spike, or a gradient that is not finite"
-        if self._bar is not None:
+
+        is_due = False
+        if self._bar is None:
+            is_due = now - self._printed_at >= SECONDS_BETWEEN_LINES or step == self._steps
+        else:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update()
-        due = self._bar is None and (now - self._printed_at >= SECONDS_BETWEEN_LINES or step == self._steps)
-        if notes or due:
+        notes = _notes(values)
+        if notes or is_due:
             self.tell([f"step {step}/{self._steps}  {line}{notes}"])
             self._printed_at = now
+
+
+def _notes(values: Mapping[str, float]) -> str:
+    """What makes a step worth a line of its own: an evaluation, or a skipped update."""
+    notes = ""
+    if "val_loss" in values:
+        notes += f"  held-out loss {values['val_loss']:.4f}"
+    for name, value in values.items():
+        if name.startswith("val/recall/"):
+            notes += f"  recall at {name.removeprefix('val/recall/')}: {value:.0%}"
+    if values["skipped"]:
+        notes += "  SKIPPED: a loss spike, or a gradient that is not finite"
+    return notes
 
 
 def supersede_after(run_dir: Path, step: int) -> None:
     """Move the lines of later steps, which are about to be taken again, and any stray ones, to a file of their own."""
     path = run_dir / METRICS
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    later = [line for line in lines if step < _step_of(line) and line.endswith(b"\n")]  # a crash may have cut the last
+    # A crash may have cut the last line short. Such a line is dropped.
+    later = [line for line in lines if step < _step_of(line) and line.endswith(b"\n")]
     if later:
         aside = run_dir / SUPERSEDED
         earlier = aside.read_bytes() if aside.exists() else b""
@@ -103,8 +122,9 @@ def supersede_after(run_dir: Path, step: int) -> None:
 
 
 def _step_of(line: bytes) -> float:
-    """Infinite for a line that a crash has cut short, or that another program wrote."""
-    return int(found[1]) if (found := re.fullmatch(rb'{"step": (\d+),.*}\r?\n', line)) else math.inf
+    """A line that a crash has cut short, or that another program wrote, counts as later than every step."""
+    found = re.fullmatch(rb'{"step": (\d+),.*}\r?\n', line)
+    return int(found[1]) if found else math.inf
 
 
 def _tag(name: str) -> str:

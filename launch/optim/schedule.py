@@ -9,7 +9,7 @@ from longcarry.configs.schema import Config
 
 
 class Anchor(BaseModel):
-    """The rate at which a run stood when its schedule changed."""
+    """The step at which a run's schedule was changed, and its learning rate there. The new schedule starts from it."""
 
     step: int
     rate: float
@@ -41,7 +41,7 @@ class Schedule(BaseModel):
     def following(self, before: Self, step: int) -> Self:
         """This schedule, for a run that took the steps up to `step` under `before`.
 
-        It goes on from the rate where the run stands. Only another peak makes it jump.
+        It continues from the rate that the run has reached. The rate jumps only if the peak is another.
         """
         if self == before.model_copy(update={"anchor": None}):
             return before
@@ -56,7 +56,7 @@ class Schedule(BaseModel):
         return self.frozen_steps + self.warmup_steps
 
     def _decay_left(self, step: int) -> float:
-        """From 1 at the end of the warm-up to 0 at the last step."""
+        """The part of the decay that is still to come, from 1 at the end of the warm-up to 0 at the last step."""
         after_warmup = self.steps - self._end_of_warmup
         if self.shape == "cosine":
             return (1 + math.cos(math.pi * (step - self._end_of_warmup) / after_warmup)) / 2
@@ -68,7 +68,7 @@ Schedules = dict[str, Schedule]  # by group of weights
 
 
 def schedules_of(config: Config) -> Schedules:
-    """The backbone's begins when it thaws."""
+    """One schedule for each group of weights. The backbone's begins after its frozen steps."""
     optimizer = config.optimizer
     memory = Schedule(
         peak=optimizer.lr,

@@ -1,1 +1,1 @@
-"""A run's folder: what it holds, and whether a config may go on from it."""
+"""A run's folder: what it holds, and whether a config may resume the run in it."""

@@ -10,7 +10,8 @@ from longcarry.launch.checkpoint.format import Checkpoint
 from longcarry.launch.checkpoint.stream import Stream
 from longcarry.launch.model_tokenizer import tokenizer_of_checkpoint
 
-# Every key that is not named in these three decides what is learned, so a new key is protected until it is listed.
+# A key in none of these three lists changes what is learned, and needs --amend. So a new key is protected by default.
+# These may change at any start:
 FREE = (
     "data.validation",
     "data.tokenizer",  # it only names the shards' own
@@ -34,12 +35,14 @@ FREE = (
     "checkpoint.milestones",
     "log",
 )
-BY_CONTENT = ("data.train", "model.init_from")  # paths, which may change while what they hold does not
-FIXED = ("model", "optimizer.name", "checkpoint.branch_from")  # a checkpoint cannot go on under another value
+# These paths may change as long as what they hold does not:
+BY_CONTENT = ("data.train", "model.init_from")
+# These can never change, as the checkpoint would not fit another value:
+FIXED = ("model", "optimizer.name", "checkpoint.branch_from")
 
 
 class Changes(NamedTuple):
-    """Each is a phrase such as "optimizer.lr was 0.1 and is now 0.2"."""
+    """Each change is a phrase such as "optimizer.lr was 0.1 and is now 0.2"."""
 
     free: list[str]
     amendable: list[str]
@@ -59,7 +62,7 @@ def config_changes(then: Config, now: Config) -> Changes:
 
 
 def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
-    """Why the checkpoint's weights and moments cannot serve the config."""
+    """The reasons, if any, why the config cannot use the checkpoint's weights and moments."""
     record = checkpoint.record
     then = record.model.model_dump(mode="json", exclude={"init_from"})
     now = config.model.model_dump(mode="json", exclude={"init_from"})
@@ -72,6 +75,7 @@ def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixtur
 
 
 def stream_changes(then: Stream, now: Stream, config: Config) -> Iterator[str]:
+    """The changes that give the run other data, or the same data in another order."""
     yield from _phrases("data.lanes", then.lanes, now.lanes)
     yield from _phrases("seed", then.seed, now.seed)
     if list(then.sources) != list(now.sources):

@@ -1,8 +1,8 @@
-"""What `train` is to do with a config and a run folder. It only reads, so `check` gives the same verdict."""
+"""Decide whether a config starts, resumes or branches a run. Nothing is written, so `check` can ask as `train` does."""
 
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import METRICS, RUN_CONFIG, is_run_config, load_config
@@ -21,14 +21,14 @@ from longcarry.model.weights import first_weights, shapes_of
 
 
 class Decision(NamedTuple):
-    lines: list[str]  # for the user
-    history: list[Start] | None  # with this start at its end; None where there is nothing to do
+    lines: list[str]  # what to tell the user
+    history: list[Start] | None  # the run's starts, including this one; None if there is nothing to do
     schedules: Schedules
-    keep_because: str | None = None  # why the checkpoint to go on from must never be deleted
+    keep_because: str | None = None  # the reason, if any, never to delete the checkpoint that training starts from
 
 
 def decide_start(config: Config, mixture: Mixture, checkpoint: Checkpoint | None, amend: bool) -> Decision:
-    """`checkpoint` is the one to go on from. A refusal is a `UserError`."""
+    """`checkpoint` is the one that training would start from. A config that is refused raises a `UserError`."""
     config = resolved(config)
     run_dir = Path(config.run_dir)
     history = read_history(run_dir)
@@ -42,7 +42,7 @@ def decide_start(config: Config, mixture: Mixture, checkpoint: Checkpoint | None
     else:
         changes = Changes([*changes.fixed, *changes.amendable, *changes.free], [], [])
     start = Start(
-        action="resume" if own else "branch" if checkpoint else "start",
+        action=_action(checkpoint, run_dir),
         step=checkpoint.record.step if checkpoint else 0,
         amended=changes.amendable,
         changed=changes.free,
@@ -55,9 +55,15 @@ def decide_start(config: Config, mixture: Mixture, checkpoint: Checkpoint | None
     if checkpoint:
         return _branch(checkpoint, start, history, mixture)
     check_source(config.model, mixture.tokenizer)
-    start.source_crc32 = _source_crc32(config.model)
+    start.source_crc32 = _initial_weights_crc32(config.model)
     lines = [f"starting {run_dir}, which has no checkpoint", *_lines_on_changes(start)]
     return Decision(lines, [*history, start], schedules_of(config))
+
+
+def _action(checkpoint: Checkpoint | None, run_dir: Path) -> Literal["start", "resume", "branch"]:
+    if checkpoint is None:
+        return "start"
+    return "resume" if checkpoint.belongs_to(run_dir) else "branch"
 
 
 def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Decision:
@@ -69,17 +75,20 @@ def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Decis
             raise UserError(f"{config.run_dir} has reached step {start.step}; to amend it, raise train.steps too")
         line = f"nothing to do: {config.run_dir} has reached step {start.step}; raise train.steps to go on"
         return Decision([line], None, {})
-    keep_because = None
+    schedules, lines_on_rates = _schedules(checkpoint, config)
+    lines = [f"resuming from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
+    return Decision([*lines, *lines_on_rates], [*history, start], schedules, _reason_to_keep(checkpoint, start))
+
+
+def _reason_to_keep(checkpoint: Checkpoint, start: Start) -> str | None:
     until_here = _schedules_until(checkpoint)
     if not until_here:
-        keep_because = "Nothing shows whether the run had finished here."
-    elif until_here["memory"].steps == start.step:
-        keep_because = "The run finished here, and was then extended."
-    elif start.amended:
-        keep_because = "The run was amended from here on."
-    schedules, on_rates = _schedules(checkpoint, config)
-    lines = [f"resuming from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
-    return Decision([*lines, *on_rates], [*history, start], schedules, keep_because)
+        return "Nothing shows whether the run had finished here."
+    if until_here["memory"].steps == start.step:
+        return "The run finished here, and was then extended."
+    if start.amended:
+        return "The run was amended from here on."
+    return None
 
 
 def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Decision:
@@ -88,18 +97,21 @@ def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture:
         raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(conflicts)}")
     if start.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
-    schedules, on_rates = _schedules(checkpoint, config)
+    schedules, lines_on_rates = _schedules(checkpoint, config)
     lines = [f"branching from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
-    return Decision([*lines, *on_rates], [*history, start], schedules)
+    return Decision([*lines, *lines_on_rates], [*history, start], schedules)
 
 
 def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkpoint | None) -> Changes:
-    """Since the last start. The checkpoint speaks too, as it may have come without its run's history."""
+    """What has changed since the last start. The run's own checkpoint is compared too, as the history may be lost."""
     last = history[-1] if history else None
     free, amendable, fixed = config_changes(last.config, config) if last else Changes([], [], [])
-    if last and _has_other_source(last, config.model):
+    if last and _has_other_initial_weights(last, config.model):
         fixed.append(f"the run did not start from the weights that model.init_from={config.model.init_from} gives")
-    if stream := (last and last.stream) or (own and own.record.stream):
+    stream = last.stream if last else None
+    if own and not stream:
+        stream = own.record.stream
+    if stream:
         amendable += stream_changes(stream, stream_of(config, mixture), config)
     if own:
         fixed += checkpoint_conflicts(own, config, mixture)
@@ -109,14 +121,14 @@ def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkp
 
 
 def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, can_branch: bool) -> None:
-    if not (changes.fixed or (changes.amendable and not amend)):
+    if not changes.fixed and (amend or not changes.amendable):
         return
     run_dir = config.run_folder
     lines = [f"{run_dir} holds another experiment:"]
     lines += [f"  {change}" for change in (*changes.fixed, *changes.amendable)]
     lines.append("To start a new run, give it a run_dir of its own")
     if is_run_config(run_dir / RUN_CONFIG):
-        lines.append(f"To go on as before, {_way_back(config)}")
+        lines.append(f"To go on as before, {_advice_on_undoing(config)}")
     if can_branch and not changes.fixed:
         lines.append(f"To go on with the change in a new run, give that run_dir and checkpoint.branch_from={run_dir}")
     if not changes.fixed:
@@ -126,8 +138,8 @@ def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, 
     raise UserError("\n".join(lines))
 
 
-def _way_back(config: Config) -> str:
-    """The run's own config leads back only if the change does not lie in it, or in the files that it names."""
+def _advice_on_undoing(config: Config) -> str:
+    """Training the run's stored config undoes the change, unless the change was made to it or to files it names."""
     path = config.run_folder / RUN_CONFIG
     try:
         stored = load_config(str(path))
@@ -147,22 +159,25 @@ def _has_logged_a_step(run_dir: Path) -> bool:
     return (run_dir / METRICS).exists() and (run_dir / METRICS).stat().st_size > 0
 
 
-def _has_other_source(last: Start, model: ModelConfig) -> bool:
-    """A folder may have moved or been rewritten. One that is gone, or the same hub name, is not looked for."""
+def _has_other_initial_weights(last: Start, model: ModelConfig) -> bool:
+    """Compare the weights themselves, since their folder may have been moved or rewritten.
+
+    Under an unchanged name, a folder that is gone or a model on the hub is taken to be the same.
+    """
     is_same_name = model.init_from == last.config.model.init_from
     if last.source_crc32 is None or model.init_from is None:
         return not is_same_name
     if is_same_name and not Path(model.init_from).is_dir():
         return False
-    return _source_crc32(model) != last.source_crc32
+    return _initial_weights_crc32(model) != last.source_crc32
 
 
-def _source_crc32(model: ModelConfig) -> int | None:
-    """Of the values, so it does not depend on how they are split into files."""
+def _initial_weights_crc32(model: ModelConfig) -> int | None:
+    """A checksum of the values in `model.init_from`, which does not depend on how they are split into files."""
     if model.init_from is None:
         return None
-    as_stored = read_pretrained(model.init_from).model.model_copy(update={"init_from": model.init_from})
-    as_stored = as_stored.model_copy(update={"tie_word_embeddings": model.tie_word_embeddings})
+    own_keys = {"init_from": model.init_from, "tie_word_embeddings": model.tie_word_embeddings}
+    as_stored = read_pretrained(model.init_from).model.model_copy(update=own_keys)
     weight_of = first_weights(as_stored, seed=0)
     crc32 = 0
     for name, shape in sorted(shapes_of(as_stored).items()):
@@ -171,13 +186,15 @@ def _source_crc32(model: ModelConfig) -> int | None:
 
 
 def _schedules(checkpoint: Checkpoint, config: Config) -> tuple[Schedules, list[str]]:
-    """From the checkpoint on, with a line on each that is not the checkpoint's own."""
+    """The schedules from the checkpoint on, and a line for the user on each one that has changed."""
     schedules = schedules_of(config)
     step = checkpoint.record.step
     lines = []
     for group, before in _schedules_until(checkpoint).items():
-        schedule = schedules[group] = schedules[group].following(before, step)
-        if schedule.anchor and schedule.peak and not schedule.rate(step + 1) and not schedule.anchor.rate:
+        schedule = schedules[group].following(before, step)
+        schedules[group] = schedule
+        stands_at_zero = schedule.anchor is not None and schedule.anchor.rate == 0
+        if stands_at_zero and schedule.peak > 0 and schedule.rate(step + 1) == 0:
             raise UserError(
                 f"the rate has come down to 0 at step {step}, so nothing more would be learned. Ask for a new one: "
                 f"another optimizer.lr, or optimizer.warmup_steps above {step} to rise to the peak again"
@@ -193,7 +210,7 @@ def _schedules(checkpoint: Checkpoint, config: Config) -> tuple[Schedules, list[
 
 
 def _schedules_until(checkpoint: Checkpoint) -> Schedules:
-    """A checkpoint of version 1 has none of its own. They are those of the config that its run was found with."""
+    """The schedules that led up to a checkpoint. Version 1 did not save them, so they come from its run's config."""
     if checkpoint.record.schedules:
         return checkpoint.record.schedules
     history = read_history(checkpoint.path.resolve().parent.parent)
@@ -213,6 +230,6 @@ def _line_on_data(checkpoint: Checkpoint, start: Start) -> list[str]:
     changes = list(stream_changes(then, start.stream, start.config))
     if not changes:
         return []
-    if then.deals_as(start.stream):
+    if then.has_same_lanes_and_seed(start.stream):
         return [f"{'; '.join(changes)}: sources that the checkpoint had go on from their place"]
     return [f"{'; '.join(changes)}: all data starts afresh"]

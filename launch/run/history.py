@@ -14,22 +14,26 @@ from longcarry.launch.checkpoint.stream import Stream
 
 
 class Start(BaseModel):
+    """One line of history.jsonl."""
+
     time: datetime = Field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
-    action: Literal["start", "resume", "branch", "found"]  # found: a folder from before there was a history
-    step: int  # the last one that had been taken
-    amended: list[str] = []  # changes to what is learned
-    changed: list[str] = []  # all others
+    action: Literal["start", "resume", "branch", "found"]  # "found" describes a run that is older than its history
+    step: int  # the last step that had been taken
+    amended: list[str] = []  # the changes to what is learned
+    changed: list[str] = []  # all other changes
     config: Config
     stream: Stream | None = None
     source_crc32: int | None = None  # of the weights of model.init_from
 
 
 def read_history(run_dir: Path) -> list[Start]:
-    """Oldest first. A run that has only its config.yaml gets one entry for that."""
+    """The run's starts, oldest first. A run that has only its config.yaml gets one entry for that."""
     path = run_dir / HISTORY
     if not path.exists():
         stored = run_dir / RUN_CONFIG
-        return [Start(action="found", step=0, config=load_config(str(stored)))] if is_run_config(stored) else []
+        if not is_run_config(stored):
+            return []
+        return [Start(action="found", step=0, config=load_config(str(stored)))]
     try:
         return [Start.model_validate_json(line) for line in path.read_bytes().splitlines()]
     except ValidationError:

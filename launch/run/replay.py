@@ -1,4 +1,8 @@
-"""Where each lane stood before a step of a run, from the run's log and checkpoints."""
+"""Work out where each lane stood before a step of a run, so that `longcarry inspect --step` can show its text.
+
+The lanes are moved forward from the last checkpoint before the step, or from the start of the run. The run's log says
+how many tokens lie in between, and which version of the rules dealt them.
+"""
 
 import json
 import math
@@ -18,11 +22,11 @@ from longcarry.launch.checkpoint.stream import stream_of
 
 
 class Logged(NamedTuple):
-    """What a step's line says of the data."""
+    """What a step's line in metrics.jsonl says about the data."""
 
     tokens: int  # since the run's start, or since the mixture, the lanes or the seed last changed
     origin: int  # the run's tokens before those
-    dealing: int  # the version of its rules
+    dealing: int  # the version of the rules by which the data was divided among the lanes
 
 
 class StepReplay:
@@ -34,59 +38,75 @@ class StepReplay:
         self._now = stream_of(config, mixture)
         self._folder = run_dir
         whole_log = _read_log(self._folder / "metrics.jsonl")
-        nearest = min(whole_log, key=lambda logged: abs(logged - step), default=None)
+        nearest = _nearest(whole_log, step)
         self._origin = whole_log[nearest].origin if nearest else 0
         # Only the steps that had this step's data say anything about it.
         self._log = {logged: line for logged, line in whole_log.items() if line.origin == self._origin}
         self._first = min(self._log, default=1)
 
         own = self._own_checkpoint(step, whole_log)
-        self._dealing = own.record.stream.dealing if own and step <= own.record.step else self._now.dealing
-        if step in self._log:
-            self._dealing = self._log[step].dealing
+        self._dealing = self._dealing_of(step, own)
         parent = own.record.branched_from if own else config.checkpoint.branch_from
-        if parent and step < min(whole_log, default=step + 1):
+        if parent and (not whole_log or step < min(whole_log)):
             raise UserError(f"{self._folder} is a branch, and has not logged step {step}; inspect the run that did")
         was_amended = self._first > min(whole_log, default=1)
-        self._start: Checkpoint | None = None  # from which the lanes lead to the step; None for a fresh start
-        self._witness: Checkpoint | None = None  # at which they must arrive, where a fresh start is only a guess
+
+        # The checkpoint that the lanes are moved forward from. None means that they start afresh.
+        self._start: Checkpoint | None = None
+        # Where a fresh start is only a guess, the lanes must arrive at this checkpoint to confirm it.
+        self._must_reach: Checkpoint | None = None
         if own and own.record.step < step:
             self._start = own
-        elif source := self._folder if was_amended else parent and Path(parent).expanduser():
-            found = self._where_data_began(source)
-            if not (found or own):
-                raise self._gone()
-            self._start = found if found and found.record.stream.deals_as(self._now) else None
-            self._witness = None if found else own
+        elif was_amended:
+            self._start_where_data_began(self._folder, own)
+        elif parent:
+            self._start_where_data_began(Path(parent).expanduser(), own)
 
-        is_first = step == self._first and (was_amended or not (self._start or self._witness))
-        self.begin = 0 if is_first else self._tokens_after(step - 1)
+        counts_from_zero = was_amended or not (self._start or self._must_reach)
+        self.begin = 0 if step == self._first and counts_from_zero else self._tokens_after(step - 1)
         self.end = self._tokens_after(step)
 
+    def _dealing_of(self, step: int, own: Checkpoint | None) -> int:
+        if step in self._log:
+            return self._log[step].dealing
+        if own and step <= own.record.step:
+            return own.record.stream.dealing
+        return self._now.dealing
+
+    def _start_where_data_began(self, folder: Path, own: Checkpoint | None) -> None:
+        found = self._where_data_began(folder)
+        if found is None:
+            if own is None:
+                raise self._gone()
+            self._must_reach = own
+        elif found.record.stream.has_same_lanes_and_seed(self._now):
+            self._start = found
+
     def lane(self, lane: int) -> tuple[LaneOf, Cursor]:
-        """The lane, by the rules under which the step was read, and its cursor before the step."""
-        if witness := self._witness:
-            # One token on, since a saved cursor may stand at a span's end or at the next one's beginning.
-            tokens = self._tokens_at(witness) + 1
-            dealing = witness.record.stream.dealing
-            if self._cursor(lane, None, dealing, tokens) != self._cursor(lane, witness, dealing, tokens):
+        """Returns how to build the lane under the rules that the step was read by, and its cursor before the step."""
+        if target := self._must_reach:
+            # Compare one token later, since a saved cursor may stand at a span's end or at the next one's beginning.
+            tokens = self._tokens_at(target) + 1
+            dealing = target.record.stream.dealing
+            if self._cursor(lane, None, dealing, tokens) != self._cursor(lane, target, dealing, tokens):
                 raise self._gone()
         return self._lane_of(lane, self._dealing), self._cursor(lane, self._start, self._dealing, self.begin)
 
     def _cursor(self, lane: int, start: Checkpoint | None, dealing: int, tokens: int) -> Cursor:
-        """Once the lane has had so many tokens, the last of them under that version's rules."""
+        """The cursor once the lane has read `tokens` tokens, the last of them under the rules of version `dealing`."""
         in_first_version = [step for step, line in self._log.items() if line.dealing == 1]
         stream = self._now
-        if dealing == 1 or (in_first_version and (start is None or start.record.stream.dealing == 1)):
+        may_begin_in_first_version = start is None or start.record.stream.dealing == 1
+        if dealing == 1 or (in_first_version and may_begin_in_first_version):
             stream = stream.model_copy(update={"dealing": 1})
         cursor = (SourceCursor(),) * len(stream.sources)
         if start:
-            cursor = start.record.stream.carry_over(_saved_cursor(start, lane), stream)
+            cursor = start.record.stream.convert_cursor(_saved_cursor(start, lane), stream)
             if sum(place.taken for place in cursor) != self._tokens_at(start):
                 raise UserError(f"{self._folder / 'metrics.jsonl'} does not agree with {start.path}")
         if stream.dealing < dealing:
             cursor = self._moved(lane, 1, cursor, self._tokens_after(max(in_first_version)))
-            cursor = stream.carry_over([list(place) for place in cursor], self._now)
+            cursor = stream.convert_cursor([list(place) for place in cursor], self._now)
         return self._moved(lane, dealing, cursor, tokens)
 
     def _moved(self, lane: int, dealing: int, cursor: Cursor, tokens: int) -> Cursor:
@@ -100,27 +120,33 @@ class StepReplay:
         return partial(kind, lane=lane, lanes=self._now.lanes, seed=self._now.seed)
 
     def _tokens_at(self, checkpoint: Checkpoint) -> int:
-        """A lane's."""
+        """The tokens that one lane had read when the checkpoint was saved."""
         return (checkpoint.record.tokens - self._origin) // self._now.lanes
 
     def _tokens_after(self, step: int) -> int:
-        """A lane's. What was logged or saved comes first, as the chunks may have changed since."""
+        """The tokens that one lane had read after a step.
+
+        What was logged or saved is trusted over the config, because the chunks may have been changed since.
+        """
         if self._start and step == self._start.record.step:
             return self._tokens_at(self._start)
         data = self._config.data
-        near = min(self._log, key=lambda logged: abs(logged - step), default=0)
+        near = _nearest(self._log, step)
         logged = self._log[near].tokens if near else 0
         return (logged + data.tokens_through(step) - data.tokens_through(near)) // data.lanes
 
     def _own_checkpoint(self, step: int, whole_log: dict[int, Logged]) -> Checkpoint | None:
-        """Of those that have the step's data, the last before the step, or else the first."""
+        """Among the run's checkpoints that have the step's data, the last one before the step, or else the first."""
         paths = by_step(self._folder / "checkpoints")
+        # The steps that were trained after the data was changed again.
         later = [logged for logged in whole_log if logged > self._first and logged not in self._log]
-        alike = [saved for saved in paths if self._first <= saved < min(later, default=math.inf)]
+        next_change = min(later, default=math.inf)
+        alike = [saved for saved in paths if self._first <= saved < next_change]
         if not (alike or later):
             return None
         if alike:
-            own = read_checkpoint(paths[max((saved for saved in alike if saved < step), default=min(alike))])
+            before = [saved for saved in alike if saved < step]
+            own = read_checkpoint(paths[max(before) if before else min(alike)])
             if own.record.stream.is_same_data(self._now):
                 return own
         raise UserError(
@@ -130,7 +156,9 @@ class StepReplay:
 
     def _where_data_began(self, folder: Path) -> Checkpoint | None:
         """The checkpoint at which the run branched or was amended, or one that leads there. None if all are gone."""
-        paths = [*by_step(folder / "checkpoints").values()] or [folder] * (folder / RECORD).exists()
+        paths = list(by_step(folder / "checkpoints").values())
+        if not paths and (folder / RECORD).exists():  # the folder is itself a checkpoint
+            paths = [folder]
         for path in reversed(paths):
             checkpoint = read_checkpoint(path)
             record = checkpoint.record
@@ -151,13 +179,23 @@ class StepReplay:
         )
 
 
+def _nearest(log: dict[int, Logged], step: int) -> int:
+    """The logged step that is nearest to `step`, or 0 if the log is empty."""
+    return min(log, key=lambda logged: abs(logged - step), default=0)
+
+
 def _read_log(path: Path) -> dict[int, Logged]:
-    """By step. The last line may be one that a live or a crashed job has not finished."""
+    """The lines of metrics.jsonl by step."""
+    if not path.exists():
+        return {}
+    # What follows the last newline is a line that a live or a crashed job has not finished.
+    *lines, _ = path.read_bytes().split(b"\n")
     log = {}
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+    for number, line in enumerate(lines, 1):
         try:
             values = json.loads(line) if line.strip() else {}
-            if tokens := sum(value for key, value in values.items() if key.startswith("data/tokens/")):
+            tokens = sum(value for key, value in values.items() if key.startswith("data/tokens/"))
+            if tokens:
                 log[values["step"]] = Logged(tokens, values["tokens"] - tokens, values.get("dealing", 1))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{path} is damaged in line {number}; remove that line") from None

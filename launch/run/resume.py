@@ -1,4 +1,4 @@
-"""Find the checkpoint that a run goes on from."""
+"""Find the checkpoint that a run resumes from."""
 
 import json
 import os
@@ -21,8 +21,8 @@ from longcarry.launch.checkpoint.format import (
 from longcarry.launch.runtime.console import say
 
 
-class Team(Protocol):
-    """The processes that share the reading: a job's ranks, or one alone."""
+class Processes(Protocol):
+    """The processes that share the checking of a checkpoint: a job's `Ranks`, or one process `Alone`."""
 
     @property
     def rank(self) -> int: ...
@@ -56,30 +56,32 @@ class Alone:
         return function()
 
 
-def find_checkpoint(config: Config, team: Team) -> Checkpoint | None:
-    """The run's newest whole checkpoint; before it has one, that of `checkpoint.branch_from`, if any."""
+def find_checkpoint(config: Config, processes: Processes) -> Checkpoint | None:
+    """The run's newest undamaged checkpoint. Until it has one, that of `checkpoint.branch_from`, if that is set."""
     origin = config.run_folder
-    if not team.on_rank_zero(lambda: by_step(origin / "checkpoints")):
+    if not processes.on_rank_zero(lambda: by_step(origin / "checkpoints")):
         if config.checkpoint.branch_from is None:
             return None
         origin = Path(config.checkpoint.branch_from).expanduser().absolute()
     passed_over: list[Path] = []
-    # Listed anew each time, as a run that is branched from may go on saving and pruning.
-    while path := team.on_rank_zero(lambda: _newest(origin, passed_over)):
+    # The folder is listed anew each time, because a run that we branch from may still be saving and pruning.
+    while path := processes.on_rank_zero(lambda: _newest(origin, passed_over)):
         fault = None
         try:
             checkpoint = read_checkpoint(path)
-            for file in list(checkpoint.record.crc32)[team.rank :: team.size]:
+            files = list(checkpoint.record.crc32)
+            for file in files[processes.rank :: processes.size]:
                 verify(checkpoint, file)
-                team.beat()
+                processes.beat()
         except Damaged as error:
             fault = str(error)
-        faults = set(filter(None, team.gather(fault)))
+        faults = {found for found in processes.gather(fault) if found}
         if not faults:
-            if origin not in (config.run_folder, path):
+            is_another_runs_newest = origin not in (config.run_folder, path)
+            if is_another_runs_newest:
                 require_sound(checkpoint)
             return checkpoint
-        team.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
+        processes.say(f"passing over {path.name}: {'; '.join(sorted(faults))}")
         passed_over.append(path)
     if not passed_over:
         raise UserError(f"checkpoint.branch_from: {origin} is neither a checkpoint nor a run folder that has one")
@@ -92,14 +94,15 @@ def _newest(origin: Path, passed_over: list[Path]) -> Path | None:
 
 
 def set_aside_after(folder: Path, step: int) -> None:
-    """The checkpoints that were passed over. They make way for steps that will be saved again, and are not deleted."""
+    """Rename the damaged checkpoints that were passed over, since their steps will be saved again."""
     for saved, path in by_step(folder).items():
         if saved > step:
             _set_aside(path)
 
 
 def _set_aside(path: Path) -> None:
-    while (aside := path.with_name(f"damaged-{path.name}")).exists():
+    aside = path.with_name(f"damaged-{path.name}")
+    if aside.exists():
         _set_aside(aside)
     path.rename(aside)
 
@@ -108,11 +111,12 @@ def limit_restarts(run_dir: Path, step: int, limit: int) -> None:
     """End a SLURM job that keeps being restarted without reaching a new checkpoint."""
     if "SLURM_JOB_ID" not in os.environ:
         return
-    path, restarts = run_dir / ".restarts", int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    path = run_dir / ".restarts"
+    noted = json.loads(path.read_bytes()) if path.exists() else {}
     place = f"job {os.environ['SLURM_JOB_ID']}, step {step}"
-    on_arrival = (json.loads(path.read_bytes()) if path.exists() else {}).get(place, restarts)
-    if restarts - on_arrival > limit:
-        raise UserError(
-            f"restarted {restarts - on_arrival} times without getting past step {step} (train.max_restarts)"
-        )
+    on_arrival = noted.get(place, restarts)  # SLURM's count when this job first started from this step
+    in_vain = restarts - on_arrival
+    if in_vain > limit:
+        raise UserError(f"restarted {in_vain} times without getting past step {step} (train.max_restarts)")
     write_atomically(path, json.dumps({place: on_arrival}).encode())

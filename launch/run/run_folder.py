@@ -1,4 +1,4 @@
-"""The run folder, which one job holds at a time."""
+"""The run folder, which only one job may use at a time."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ TOKENIZER = "tokenizer"
 
 
 def hold(run_dir: Path) -> IO[bytes]:
-    """Until the file is closed. The lock dies with its process, so a dead job blocks nobody."""
+    """Lock the folder until the returned file is closed. The lock ends with its process, so a dead job blocks none."""
     require_usable(run_dir)
     (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
     file = (run_dir / LOCK).open("wb")
@@ -32,7 +32,7 @@ def hold(run_dir: Path) -> IO[bytes]:
 
 
 def require_usable(run_dir: Path) -> None:
-    """Writes nothing."""
+    """Check, without writing anything, that the folder can be written and that no job is training in it."""
     existing = next(folder for folder in (run_dir, *run_dir.parents) if folder.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise UserError(f"run_dir {run_dir} cannot be used: {existing} is not a folder that you can write in")
@@ -42,7 +42,7 @@ def require_usable(run_dir: Path) -> None:
 
 
 def require_nothing_in_the_way(run_dir: Path) -> None:
-    """For a folder that is about to become a run, whose own files would replace these."""
+    """Refuse to start a new run in a folder where it would overwrite the user's files."""
     for path in (run_dir / METRICS, run_dir / TOKENIZER):
         if path.exists():
             raise UserError(f"a new run would overwrite {path}; move that away, or choose another run_dir")
@@ -56,7 +56,7 @@ def _lock_against_jobs(file: IO[bytes], kind: int, run_dir: Path) -> bool:
 
 
 def copy_own_config(run_dir: Path) -> None:
-    """A config.yaml that the user wrote, in a folder that is about to become a run."""
+    """Keep a copy of a config.yaml that the user wrote in this folder, as the run is about to replace it."""
     path = run_dir / RUN_CONFIG
     if path.exists() and not is_run_config(path):
         write_atomically(run_dir / "config.as-given.yaml", path.read_bytes())
@@ -67,16 +67,16 @@ def write_config(config: Config) -> None:
 
 
 def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
-    """So that an export needs neither the shards nor the hub."""
+    """Keep a copy of the tokenizer, so that an export needs neither the shards nor the hub."""
     for name, content in tokenizer.files.items():
         (run_dir / TOKENIZER).mkdir(exist_ok=True)
         write_atomically(run_dir / TOKENIZER / name, content)
-    for name in set(FILES) - set(tokenizer.files):  # of an earlier start that saved nothing
+    for name in set(FILES) - set(tokenizer.files):  # left by an earlier start that saved nothing
         (run_dir / TOKENIZER / name).unlink(missing_ok=True)
 
 
 def resolved(config: Config) -> Config:
-    """With absolute paths, so that it means the same from any working folder."""
+    """The config with absolute paths, so that it means the same from any working folder."""
     checkpoint = config.checkpoint.model_copy(update={"branch_from": absolute(config.checkpoint.branch_from)})
     model = config.model
     if model.init_from and Path(model.init_from).expanduser().exists():  # or else it is a hub name

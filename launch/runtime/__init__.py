@@ -1,1 +1,1 @@
-"""The process, its device and its fellow ranks."""
+"""This process: its environment, its device, its signals, and how it talks to the other ranks."""

@@ -1,4 +1,4 @@
-"""Make the variables of python, deepspeed, torchrun and srun look alike. Runs before torch is imported."""
+"""Give a process the same environment variables under python, deepspeed, torchrun and srun, before torch is loaded."""
 
 import logging
 import os
@@ -26,19 +26,22 @@ def prepare_environment() -> tuple[int, int]:
     # OpenMP's threads would spin for milliseconds after each operation, on the cores that the Numba kernels need.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     # Ranks that each take every core slow one another many times over.
-    if (sharing := int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)) > 1:
-        env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sharing)))
+    ranks_on_node = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1)
+    if ranks_on_node > 1:
+        cores = len(os.sched_getaffinity(0))
+        env.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks_on_node)))
     return int(env["RANK"]), int(env["WORLD_SIZE"])
 
 
 def prepare_compilers() -> None:
-    """Also for a command that compiles nothing itself, since some of torch's own kernels are in Triton."""
+    """Set the compilers' caches. A command that compiles nothing needs this too: some of torch's kernels are Triton."""
     env = os.environ
     if not env.get("TRITON_CACHE_DIR") or not env.get("TORCHINDUCTOR_CACHE_DIR"):
         caches = _node_folder()
         env.setdefault("TRITON_CACHE_DIR", str(caches / "triton"))
         env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "inductor"))
-    env.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as it has been; Triton 3.9 warns at each start unless it is set
+    # This is Triton's default, but Triton 3.9 warns at each start unless it is set.
+    env.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 
 def node_name() -> str:
@@ -46,9 +49,10 @@ def node_name() -> str:
 
 
 def quieten_deepspeed() -> None:
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)  # it talks on import
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # of DeepSpeed's own calls
-    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # which is the rank's
+    """Call it before DeepSpeed is imported, which already logs. The two warnings are about DeepSpeed's own calls."""
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
 def _adopt_srun() -> None:
@@ -57,8 +61,9 @@ def _adopt_srun() -> None:
     env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
     if env["WORLD_SIZE"] == "1":
         return
-    # train.sbatch sets both. These serve a bare srun.
-    env.setdefault("MASTER_PORT", str(10_000 + (int(env["SLURM_JOB_ID"]) + 7919 * int(env["SLURM_STEP_ID"])) % 20_000))
+    # train.sbatch sets the port and the address itself. These defaults are for a bare srun.
+    offset = int(env["SLURM_JOB_ID"]) + 7919 * int(env["SLURM_STEP_ID"])
+    env.setdefault("MASTER_PORT", str(10_000 + offset % 20_000))
     if "MASTER_ADDR" not in env:
         first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
         env["MASTER_ADDR"] = re.findall(r"NodeAddr=(\S+)", _scontrol("node", first))[0]  # its name may not resolve
@@ -69,7 +74,7 @@ def _scontrol(*what: str) -> str:
 
 
 def _node_folder() -> Path:
-    """For compiled kernels. In a shared home folder, ranks on different nodes would race."""
+    """A folder on this node for compiled kernels. In a shared home folder, ranks on different nodes would race."""
     folder = Path(tempfile.gettempdir(), f"longcarry-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():

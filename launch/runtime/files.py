@@ -4,4 +4,6 @@ from pathlib import Path
 
 
 def absolute(path: str | None) -> str | None:
-    return path and str(Path(path).expanduser().resolve())
+    if not path:
+        return path
+    return str(Path(path).expanduser().resolve())

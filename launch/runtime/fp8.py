@@ -9,10 +9,11 @@ from longcarry.model.decoder import MLP
 
 
 def use_fp8(model: nn.Module, device: torch.device) -> None:
-    """Forward, each token has its own scale, or other tokens would change its logits.
+    """Replace the linear layers of every MLP in the model.
 
-    Backward, each tensor has one. Scales by row and by column would move more bytes than fp8 saves time for.
-    Powers of two round alike however the tokens are grouped into micro-batches.
+    In the forward pass each token has its own scale, or other tokens would change its logits. In the backward pass
+    each tensor has one scale, since scales by row and by column would cost more time than fp8 saves. All scales are
+    powers of two, which round alike however the tokens are grouped into micro-batches.
     """
     from torchao.float8 import CastConfig, Float8LinearConfig, ScalingGranularity, convert_to_float8_training
 
@@ -25,12 +26,13 @@ def use_fp8(model: nn.Module, device: torch.device) -> None:
         round_scales_to_power_of_2=True,
         emulate=device.type == "cpu",
     )
-    for mlp in [module for module in model.modules() if isinstance(module, MLP)]:
+    mlps = [module for module in model.modules() if isinstance(module, MLP)]
+    for mlp in mlps:
         convert_to_float8_training(mlp, config=settings)
 
 
 def fp8_fault(device: torch.device) -> str | None:
-    """Why fp8 cannot be used here."""
+    """The reason why fp8 cannot be used on this device, or None if it can."""
     if find_spec("torchao") is None:
         return "it needs torchao: pip install torchao"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):

@@ -13,8 +13,9 @@ from longcarry.launch.runtime.environment import node_name
 
 DEVICE_FILES = Path("/dev")
 DRIVER_FILE = Path("/sys/module/nvidia/version")
-FIRST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version, from NVIDIA's release notes
-# By the oldest driver that suits it.
+# The oldest driver for each major version of CUDA, from NVIDIA's release notes.
+FIRST_DRIVERS = {12: 525, 13: 580}
+# The builds of torch to recommend, by the oldest driver that each runs on.
 BUILDS = {
     580: "torch's default build, for CUDA 13",
     570: "torch==2.11.0+cu128, for CUDA 12.8",
@@ -23,7 +24,7 @@ BUILDS = {
 
 
 def cuda_fault() -> str | None:
-    """None if CUDA starts, or if it was not meant to."""
+    """A message for the user if this process was given GPUs and CUDA does not start. Otherwise None."""
     if os.environ.get("DS_ACCELERATOR", "cuda") != "cuda":
         return None
     try:
@@ -45,7 +46,7 @@ def cuda_fault() -> str | None:
 
 
 def driver_version() -> str | None:
-    """From NVIDIA's tool, or from the kernel where a container lacks that or a half-done upgrade has broken it."""
+    """Ask nvidia-smi, or else the kernel: a container may lack the tool, and a half-done upgrade breaks it."""
     if listed := _listed_drivers():
         return listed[0]
     return DRIVER_FILE.read_text().strip() if DRIVER_FILE.exists() else None
@@ -61,7 +62,7 @@ def _listed_drivers() -> list[str]:
 
 
 def _was_given_gpus() -> bool:
-    """CUDA_VISIBLE_DEVICES can only say no, because `deepspeed` sets it on a machine without GPUs too."""
+    """CUDA_VISIBLE_DEVICES can only rule GPUs out, because `deepspeed` sets it on a machine without GPUs too."""
     env = os.environ
     if env.get("DS_ACCELERATOR") == "cuda":
         return True
@@ -71,7 +72,7 @@ def _was_given_gpus() -> bool:
         return False
     if _listed_drivers():
         return True
-    # SLURM leaves the files in view of a job that may not open them.
+    # Under SLURM the device files prove nothing, since a job can see those that it may not open.
     return "SLURM_JOB_ID" not in env and any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 

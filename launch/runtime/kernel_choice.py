@@ -30,9 +30,12 @@ def choose_execution(config: Config, ranks: Ranks) -> Execution:
 
 
 def back_end_of(config: Config, device: torch.device) -> str:
-    train, on_gpu = config.train, device.type == "cuda"
+    """The name of the kernels that the config asks for, or else of the fastest ones."""
+    train = config.train
+    on_gpu = device.type == "cuda"
     name = train.kernels or fastest(config.model, device)
-    if name == "triton" and not on_gpu and (os.environ.get("TRITON_INTERPRET") != "1" or train.precision != "fp32"):
+    can_interpret = os.environ.get("TRITON_INTERPRET") == "1" and train.precision == "fp32"
+    if name == "triton" and not (on_gpu or can_interpret):
         raise UserError(
             "train.kernels=triton needs a GPU, or TRITON_INTERPRET=1 and train.precision=fp32; "
             "train.kernels=portable runs anywhere"
@@ -74,26 +77,28 @@ def kernels_named(name: str, device: torch.device) -> Kernels:
 def checked_kernels(
     name: str, model: ModelConfig, dtype: torch.dtype, chunk: int, ranks: Ranks, required: bool = False
 ) -> Kernels:
-    """Every rank checks its own device. A kernel that is wrong on any is used on none; `required` ends the job."""
+    """The named kernels, after every rank has checked them on its own device.
+
+    If a kernel is wrong on any rank, all ranks use the portable one in its place. With `required`, that is an error.
+    """
     name = installed_back_end(name, ranks, required)
     if name == "portable":
         return PORTABLE
     kernels = kernels_named(name, ranks.device)
     maker = name.capitalize()
     mine = verdicts(kernels, model, dtype, ranks.device, chunk)
-    found = {
-        operation: f"on {place} it {why}"
-        for place, theirs in ranks.by_place(mine).items()
-        for operation, why in theirs.items()
-        if why
-    }
-    if found and required:
-        reasons = "".join(f"\n  {operation}: {why}" for operation, why in found.items())
+    faults = {}
+    for place, theirs in ranks.by_place(mine).items():
+        for operation, why in theirs.items():
+            if why:
+                faults[operation] = f"on {place} it {why}"
+    if faults and required:
+        reasons = "".join(f"\n  {operation}: {why}" for operation, why in faults.items())
         raise UserError(
             f"train.kernels={name}, but not all of those kernels work here:{reasons}\n"
             "With train.kernels=null, the portable ones take their place, more slowly"
         )
-    for operation, why in found.items():
+    for operation, why in faults.items():
         ranks.say(f"kernels: NOT using the {maker} {operation}: {why}. The portable one runs instead, more slowly")
-    ranks.say(f"kernels: {maker}{', otherwise' if found else ''}, checked against the portable back end")
-    return kernels._replace(**{operation: getattr(PORTABLE, operation) for operation in found})
+    ranks.say(f"kernels: {maker}{', otherwise' if faults else ''}, checked against the portable back end")
+    return kernels._replace(**{operation: getattr(PORTABLE, operation) for operation in faults})

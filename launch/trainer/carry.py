@@ -1,4 +1,7 @@
-"""Forward and backward over one group of lanes' chunks of a step."""
+"""The values of `train.carry`: three ways to run forward and backward over the chunks that some lanes have in a step.
+
+Each takes the state before the first chunk, adds to the step's gradient, and returns the state after the last chunk.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +14,8 @@ from longcarry.data.loader.batches import MicroBatch
 from longcarry.model.decoder import Output
 from longcarry.model.state import State
 
-Note = Callable[[Output], Tensor]  # takes a pass's measurements, and returns its share of the step's loss
+# Records what a pass has measured, and returns its share of the step's loss.
+type Note = Callable[[Output], Tensor]
 
 
 class Passes(Protocol):
@@ -31,6 +35,7 @@ def summed_loss(output: Output) -> Tensor:
 
 
 def detached(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) -> State:
+    """Truncated BPTT: the state crosses each cut, and the gradient does not."""
     for micro in chunks:
         output = engine.forward(micro, state)
         engine.backward(note(output))
@@ -39,14 +44,15 @@ def detached(engine: Passes, chunks: list[MicroBatch], state: State, note: Note)
 
 
 def none(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) -> State:
+    """Every chunk begins from an empty state, as if a document started there."""
     for micro in chunks:
         micro.starts[:, 0] = True
     return detached(engine, chunks, state, note)
 
 
 def exact(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) -> State:
-    """The uncut gradient, from one chunk's activations at a time: find the state at each cut, then walk back."""
-    # In one piece: states that lay scattered among the freed activations would take twice their size.
+    """Full BPTT within the step, with one chunk's activations at a time: find each cut's state, then walk back."""
+    # They are allocated in one piece, as states scattered among the freed activations would take twice their size.
     at_cuts = state.map(lambda x: x.new_empty(len(chunks), *x.shape))
     for cut in range(len(chunks)):
         if cut:
@@ -54,8 +60,8 @@ def exact(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) ->
                 state = engine.forward(chunks[cut - 1], state, with_head=False).state
         for kept, x in zip(at_cuts.tensors().values(), state.tensors().values(), strict=True):
             kept[cut] = x
-    # The gradient of the later chunks' loss, by the state that this chunk leaves. The last chunk gets zeros, so that
-    # all backward passes take one course: ZeRO-3 fetches weights ahead only while they do.
+    # `later` is the gradient of the later chunks' loss with respect to the state that this chunk leaves. The last chunk
+    # gets zeros, so that all backward passes run the same operations: ZeRO-3 prefetches weights only while they do.
     later = {name: torch.zeros_like(x) for name, x in state.tensors().items() if x.is_floating_point() and x.numel()}
     for cut, micro in reversed(list(enumerate(chunks))):
         entering = at_cuts.map(partial(_leaf, cut))

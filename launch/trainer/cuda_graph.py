@@ -1,4 +1,4 @@
-"""A group's passes as one CUDA graph. Launching their thousands of kernels can take the host as long as they run."""
+"""Replay a group's passes from one CUDA graph, since launching their kernels can take as long as running them."""
 
 import torch
 from torch import Tensor
@@ -16,19 +16,22 @@ TOLERANCE = 2e-2  # the same kernels run, but with sinks a GPU sums one gradient
 
 
 def fastest_passes(engine: Engine) -> GroupPasses:
-    """The engine must have rehearsed. Both ways compute the same, so each rank chooses for itself."""
+    """Call it after the dry step. A graph computes the same as plain passes, so each rank can choose for itself."""
     if not _can_replay(engine):
         return take_passes
     engine.ranks.say("passes: replayed from a CUDA graph")
-    return Replay()
+    return GraphPasses()
 
 
 def _can_replay(engine: Engine) -> bool:
     train = engine.config.train
     device = engine.ranks.device
-    # A graph repeats the kernels alone. Other ZeRO stages do more in a pass, and portable attention asks the host.
-    asks_the_host = engine.model.execution.kernels.window_attention is PORTABLE.window_attention
-    if device.type != "cuda" or not train.cuda_graph or not engine.sums_locally or asks_the_host:
+    if device.type != "cuda" or not train.cuda_graph:
+        return False
+    # A graph repeats only kernels. But unless the engine sums locally, DeepSpeed does work of its own in a pass, and
+    # the portable attention reads values on the host.
+    reads_on_host = engine.model.execution.kernels.window_attention is PORTABLE.window_attention
+    if not engine.sums_locally or reads_on_host:
         return False
     # A graph keeps its working memory to itself, so updates and evaluations need up to as much again.
     peak = torch.cuda.max_memory_allocated(device)
@@ -36,8 +39,11 @@ def _can_replay(engine: Engine) -> bool:
     return peak + working <= USABLE * memory_limit(train.memory_gib, engine.ranks)
 
 
-class Replay:
-    """In place of `take_passes`. All groups of a step have as many chunks, so only a step's first one is recorded."""
+class GraphPasses:
+    """Takes the place of `take_passes`. It records a graph whenever the number of chunks changes, and checks it.
+
+    All groups of a step have the same number of chunks, so it only ever records in a step's first group.
+    """
 
     def __init__(self) -> None:
         self._recording: Recording | None = None
@@ -46,7 +52,7 @@ class Replay:
         if self._recording is not None and len(self._recording.chunks) == len(chunks):
             return self._recording.replay(engine, chunks, state, targets)
 
-        self._recording = None  # frees its memory for the next
+        self._recording = None  # this frees its memory for the next one
         expected = _fingerprint(engine, take_passes(engine, chunks, state, targets))
         for total in engine.local_gradients():
             total.zero_()
@@ -71,12 +77,13 @@ class Recording:
     """A graph reads and writes fixed tensors, so its inputs and outputs are copied."""
 
     def __init__(self, engine: Engine, count: int) -> None:
-        """On filler, so that the first replay shows any input that it ignores. Recording runs no kernel."""
+        """Record on filler, so that the first replay reveals any input that the graph ignores. No kernel runs."""
         self.chunks = [MicroBatch._make(map(engine.ranks.upload, filler(engine))) for _ in range(count)]
         self.state = engine.zero_state()
         self.targets = torch.ones((), device=engine.ranks.device)
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # NCCL's watchdog goes on beside it
+        # Only this thread is held to the rules of recording, because NCCL's watchdog thread keeps calling CUDA.
+        with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
             self.outcome = take_passes(engine, self.chunks, self.state, self.targets)
 
     def replay(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:

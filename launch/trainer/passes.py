@@ -1,4 +1,4 @@
-"""One group of lanes' passes of a step, and what they measure. It all stays on the device."""
+"""The forward and backward passes of one group of lanes in a step. What they measure stays on the device."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,16 +15,16 @@ from longcarry.model.state import State
 
 class Outcome(NamedTuple):
     state: State
-    losses: Tensor  # [chunks]: each one's sum
+    losses: Tensor  # [chunks]: the summed loss of each chunk
     statistics: Tensor  # [names, chunks, rows]
     names: list[str]
 
 
-GroupPasses = Callable[[Engine, list[MicroBatch], State, Tensor], Outcome]
+type GroupPasses = Callable[[Engine, list[MicroBatch], State, Tensor], Outcome]
 
 
 def take_passes(engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
-    """Adds to the step's gradient. `targets` counts those of the whole step, on all ranks."""
+    """Add these chunks to the step's gradient. `targets` is the number of targets in the global batch."""
     losses = []
     statistics = []
     names: list[str] = []

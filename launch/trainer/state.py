@@ -83,7 +83,9 @@ def restore(engine: Engine, layout: Layout, stream: Stream, checkpoint: Checkpoi
     train_state.branched_from = absolute(config.checkpoint.branch_from) or record.branched_from
     if record.stream.is_same_data(stream):
         train_state.recent_losses = list(record.recent_losses)
-    if record.stream.deals_as(stream):  # with other lanes or another seed, the data and the states start afresh
+    if record.stream.has_same_lanes_and_seed(
+        stream
+    ):  # with other lanes or another seed, the data and the states start afresh
         if migration := record.stream.migration(stream):
             engine.ranks.say(migration)
         _restore_lanes(train_state, layout, stream, checkpoint)
@@ -106,6 +108,6 @@ def _restore_lanes(train_state: TrainState, layout: Layout, stream: Stream, chec
     for lanes, state in zip(layout.groups, train_state.states, strict=True):
         for row, lane in enumerate(lanes):
             saved = load_file(checkpoint.path / lane_file(lane))
-            train_state.cursors[lane] = checkpoint.record.stream.carry_over(saved["cursor"].tolist(), stream)
+            train_state.cursors[lane] = checkpoint.record.stream.convert_cursor(saved["cursor"].tolist(), stream)
             for key, view in state.filled(row, int(saved["position"])).items():
                 view.copy_(saved[key])

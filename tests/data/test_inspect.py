@@ -106,8 +106,8 @@ def pretend_to_train(config, step, origin=None, dealing=2):
     lanes = []
     for lane in range(stream.lanes):
         cursor = (
-            then.carry_over([place[:4] if then.dealing == 1 else place for place in saved[lane]], stream)
-            if then and then.deals_as(stream)
+            then.convert_cursor([place[:4] if then.dealing == 1 else place for place in saved[lane]], stream)
+            if then and then.has_same_lanes_and_seed(stream)
             else None
         )
         lanes.append((Lane if dealing == 2 else FirstVersionLane)(mixture, lane, stream.lanes, stream.seed, cursor))

@@ -76,7 +76,7 @@ def test_several_sources_of_long_documents_hold_theirs(web):
 def test_new_shares_hold_from_a_branchs_first_step(web, before, after):
     corpus = simulated_corpus(np.random.default_rng(0).lognormal(15, 1, 20), LANES)
     trunk, branch = (mixed((corpus, share), (web, 1 - share)) for share in (before, after))
-    cursors = [stream(trunk).carry_over(rows, stream(branch)) for rows in lanes_by_source(trunk, 30)[1]]
+    cursors = [stream(trunk).convert_cursor(rows, stream(branch)) for rows in lanes_by_source(trunk, 30)[1]]
     assert lanes_by_source(branch, 60, cursors)[0][:, 0] == pytest.approx(after * LANES, abs=3.5)
 
 
@@ -88,7 +88,7 @@ def test_a_branch_goes_on_with_the_books_that_are_still_unread(after):
     trunk, branch = (mixed((corpus, share), (web, 1 - share)) for share in (0.1, after))
 
     def branched(lane):
-        return Lane(branch, lane.lane, 32, 0, stream(trunk).carry_over(lane.cursor, stream(branch)))
+        return Lane(branch, lane.lane, 32, 0, stream(trunk).convert_cursor(lane.cursor, stream(branch)))
 
     assert follow(trunk, 32, 4 * corpus.tokens // 32, branch=branched)[0][0] < 0.04
 
