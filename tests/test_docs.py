@@ -20,7 +20,7 @@ import pytest
 
 from longcarry.configs.load import RECIPES
 from longcarry.data.tokenizer import SEPARATOR
-from tests.launch.ranks import column, command, free_port, metrics, wait_until
+from tests.launch.ranks import HANG_SECONDS, column, command, metrics, reserved_port, wait_until
 from tests.model.trained import SIZES, random_model
 from tests.slurm.cluster import started
 from tests.support import ROOT
@@ -47,18 +47,17 @@ def readme_commands():
 
 
 def python_examples():
-    pages = sorted(ROOT.glob("docs/*.md"))
-    blocks = (
-        (page, re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)) for page in pages
-    )
-    return [
-        pytest.param(code, id=f"{page.name}-{number}") for page, codes in blocks for number, code in enumerate(codes)
-    ]
+    examples = []
+    for page in sorted(ROOT.glob("docs/*.md")):
+        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+        for number, code in enumerate(blocks):
+            examples.append(pytest.param(code, id=f"{page.name}-{number}"))
+    return examples
 
 
 @pytest.fixture(scope="module", autouse=True)
 def fork_server():
-    """It finds what it preloads only from the checkout, so it starts before any test leaves that."""
+    """Start the server before any test changes folder, because it finds the modules to preload in the checkout."""
     forkserver.ensure_running()
 
 
@@ -95,7 +94,7 @@ def run_longcarry(words):
 
 
 def run_deepspeed(words):
-    launcher = ["deepspeed", "--num_accelerators=1", f"--master_port={free_port()}"]
+    launcher = ["deepspeed", "--num_accelerators=1", f"--master_port={reserved_port()}"]
     done = subprocess.run([*launcher, *words[1:]], env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -112,7 +111,7 @@ def run_sbatch(words):
 
 
 def run_tensorboard(words):
-    port = free_port()
+    port = reserved_port()
     no_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def shows_the_held_out_loss():
@@ -122,13 +121,13 @@ def run_tensorboard(words):
     arguments = [*words, "--host=127.0.0.1", f"--port={port}"]
     with subprocess.Popen(arguments, env=os.environ | ENVIRONMENT, start_new_session=True) as server:
         try:
-            wait_until(shows_the_held_out_loss, 120, "TensorBoard")
+            wait_until(shows_the_held_out_loss, HANG_SECONDS, "TensorBoard")
         finally:
             os.killpg(server.pid, signal.SIGKILL)
 
 
 def look_for_make_target(words):
-    """`make test` is what runs this file."""
+    """Only check that the target exists. `make test` runs this file, so it cannot be run from here."""
     assert subprocess.run(["make", "--dry-run", *words[1:]], cwd=ROOT, capture_output=True).returncode == 0
 
 

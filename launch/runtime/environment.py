@@ -55,16 +55,19 @@ def quieten_deepspeed() -> None:
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
 
 
+def port_of_step(job_id: int, step_id: int) -> int:
+    """The port on which the ranks of a SLURM step meet. Each rank works it out alone, and nearby ids do not collide."""
+    return 10_000 + (job_id + 7919 * step_id) % 20_000
+
+
 def _adopt_srun() -> None:
     env = os.environ
     env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=env["SLURM_LOCALID"])
     env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK", "1"))
     if env["WORLD_SIZE"] == "1":
         return
-    # train.sbatch sets the port and the address itself. These defaults are for a bare srun.
-    offset = int(env["SLURM_JOB_ID"]) + 7919 * int(env["SLURM_STEP_ID"])
-    env.setdefault("MASTER_PORT", str(10_000 + offset % 20_000))
-    if "MASTER_ADDR" not in env:
+    env.setdefault("MASTER_PORT", str(port_of_step(int(env["SLURM_JOB_ID"]), int(env["SLURM_STEP_ID"]))))
+    if "MASTER_ADDR" not in env:  # train.sbatch sets it, and a bare srun does not.
         first = _scontrol("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
         env["MASTER_ADDR"] = re.findall(r"NodeAddr=(\S+)", _scontrol("node", first))[0]  # its name may not resolve
 

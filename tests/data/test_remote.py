@@ -24,7 +24,7 @@ from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture
 from longcarry.launch.cli import main
 from tests.data.support import contents, flip, json_lines, numbered, opened, refusal, shard, steps, text_tar, texts
-from tests.launch.ranks import wait_until
+from tests.launch.ranks import HANG_SECONDS, wait_until
 
 ALL = numbered(120)
 
@@ -147,7 +147,7 @@ def test_a_span_is_one_ranged_read_and_the_next_is_fetched_ahead(server):
     opened(f"{server.url}/ours")
     server.requests.clear()
     pack([Lane(Mixture.of(opened(f"{server.url}/ours")), 0, 2, 0)], 1, 1)
-    wait_until(lambda: len(reads()) >= 2, 20, "the next span")
+    wait_until(lambda: len(reads()) >= 2, HANG_SECONDS, "the next span")
     assert len(reads()) == 2 and all(path.endswith(".tar") and part for path, part in reads())
 
 

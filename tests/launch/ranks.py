@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["tests.launch.preload"])
+# Tests wait for conditions, never for a time. This limit only keeps a test that hangs from waiting for ever.
 HANG_SECONDS = 400
+_RESERVATIONS = []
 
 
 class Job(NamedTuple):
@@ -23,9 +25,22 @@ class Job(NamedTuple):
     statuses: list
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def _reserve_a_port():
+    """A socket that is bound and does not listen. While it is open, Linux assigns its port to nobody else.
+
+    A server that is told the port can still listen on it, if it sets SO_REUSEADDR as torch, SLURM and TensorBoard do.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
+def reserved_port():
+    """A port for a server that a test starts. It stays reserved for as long as this process lives."""
+    reservation = _reserve_a_port()
+    _RESERVATIONS.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def _rank(folder, environment, function, arguments):
@@ -40,11 +55,14 @@ def _rank(folder, environment, function, arguments):
 
 
 class Running:
-    """As a launcher does: when one rank fails, the others are killed."""
+    """Ranks that each call `function(*arguments)`. When one fails, `end` kills the others, as a launcher would."""
 
     def __init__(self, count, function, *arguments, **environment):
-        environment |= {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        self._scratch, self._ended = tempfile.TemporaryDirectory(), None
+        self._reservation = _reserve_a_port()
+        address, port = self._reservation.getsockname()
+        environment |= {"WORLD_SIZE": str(count), "MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        self._scratch = tempfile.TemporaryDirectory()
+        self._ended = None
         self._folder = Path(self._scratch.name)
         (self._folder / "log").touch()
         environments = [environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
@@ -67,10 +85,12 @@ class Running:
         return self._ended
 
     def _end(self):
-        with self._scratch:
+        with self._scratch, self._reservation:
             try:
                 wait_until(self.is_over, HANG_SECONDS, "the ranks")
-                self.ranks[0].join(1)  # it may be about to say why another has failed
+                if not any(rank.exitcode == -signal.SIGKILL for rank in self.ranks):
+                    # Rank 0 may be about to say why another rank has failed. Its next collective call would end it too.
+                    self.ranks[0].join(HANG_SECONDS)
                 statuses = [rank.exitcode for rank in self.ranks]
             finally:
                 for rank in self.ranks:
@@ -85,10 +105,11 @@ def launch(count, function, *arguments):
 
 
 def wait_until(condition, seconds, what):
+    """Poll `condition`. `seconds` is a limit for a hang, so it should be far more than a busy machine needs."""
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.01 + seconds / 10_000)
+        time.sleep(0.02)
 
 
 def _joined(function, *arguments):

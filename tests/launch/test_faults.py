@@ -20,9 +20,9 @@ from tests.launch.ranks import (
     Running,
     board_points,
     column,
-    free_port,
     launch,
     metrics,
+    reserved_port,
     start_training,
     steps_logged,
     train,
@@ -155,7 +155,7 @@ def test_a_request_to_one_rank_saves_once_and_stops_all(config_file, tmp_path, h
 
 
 def test_killing_the_outer_deepspeed_gives_one_checkpoint_and_no_orphans(config_file, tmp_path):
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={free_port()}"]
+    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators=2", f"--master_port={reserved_port()}"]
     command = [*launcher, ROOT / "launch/train.py", config_file, f"run_dir={tmp_path}", *ENDLESS]
     with psutil.Popen(command, env=os.environ | {"DS_ACCELERATOR": "cpu"}, stdout=subprocess.PIPE, text=True) as outer:
         after_a_step(tmp_path)

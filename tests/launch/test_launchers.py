@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from longcarry.launch.runtime.environment import prepare_environment
-from tests.launch.ranks import column, free_port, launch, metrics, train
+from tests.launch.ranks import column, launch, metrics, reserved_port, train
 from tests.support import ON_GPU, ROOT
 
 BIN = Path(sys.executable).parent
@@ -42,7 +42,7 @@ def losses(config_file, tmp_path_factory):
     ids=["python", "deepspeed", "deepspeed --module", "torchrun"],
 )
 def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, launcher, ranks):
-    options = [str(option).format(port=free_port()) for option in launcher[1:]]
+    options = [str(option).format(port=reserved_port()) for option in launcher[1:]]
     output = run(BIN / launcher[0], *options, config_file, "run_dir=a run", "train.steps=2", cwd=tmp_path)
     assert f"ranks: {ranks} on cpu" in output
     assert column(metrics(tmp_path / "a run"), "loss") == pytest.approx(losses, rel=1e-5)
@@ -50,7 +50,7 @@ def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, la
 
 @pytest.mark.skipif(ON_GPU, reason="this machine has one")
 def test_doctor_runs_under_deepspeed_on_a_machine_without_gpus(tmp_path):
-    launcher = [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={free_port()}"]
+    launcher = [BIN / "deepspeed", "--num_accelerators=2", f"--master_port={reserved_port()}"]
     environment = {name: value for name, value in os.environ.items() if name != "DS_ACCELERATOR"}
     command = [*launcher, ROOT / "launch/doctor.py", "tiny"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)

@@ -5,12 +5,16 @@ import os
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
 
-from tests.launch.ranks import free_port, wait_until
+from longcarry.launch.runtime.environment import port_of_step
+from tests.launch.ranks import HANG_SECONDS, reserved_port, wait_until
 
 NODES = ("alpha", "beta")
+MOST_JOBS = 64  # that one cluster can take in its life
+MOST_STEPS = 8  # of one job, which has a step for each time that it is started
 
 
 class Cluster:
@@ -18,8 +22,9 @@ class Cluster:
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
 
     def run(self, *command, cwd=None, check=True, **environment):
-        options = {"capture_output": True, "text": True, "timeout": 300, "env": self.environment | environment}
-        result = subprocess.run(list(map(str, command)), cwd=cwd, **options)
+        words = [str(word) for word in command]
+        environment = self.environment | environment
+        result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
         assert not (check and result.returncode), result.stdout + result.stderr
         return result.stdout.strip()
 
@@ -30,16 +35,48 @@ class Cluster:
         return self.run("squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={job}")
 
     def outcome(self, job):
-        wait_until(lambda: self.state(job) in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT"), 300, f"job {job}")
+        """Wait for the job to end, and return its last state."""
+        endings = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
+        wait_until(lambda: self.state(job) in endings, HANG_SECONDS, f"job {job}")
         return self.state(job)
 
+    def times(self, job):
+        """When the job began and ended, as strings that sort by time."""
+        return self.run("squeue", "--noheader", "--states=all", "--format=%S %e", f"--jobs={job}").split()
 
-def _configure(folder):
-    user, host = getpass.getuser(), socket.gethostname().partition(".")[0]
+    def wait_for_all_jobs(self):
+        wait_until(lambda: not self.run("squeue", "--noheader"), HANG_SECONDS, "the jobs to end")
+
+    def is_idle(self):
+        """sinfo lists each node once for each of the two partitions."""
+        return self.run("sinfo", "--noheader", "--Node", "--format=%t", check=False).split() == ["idle"] * 4
+
+
+def _claim_job_ids(stack):
+    """The first of MOST_JOBS job ids whose ports are free, and which no other cluster of the tests will use.
+
+    Under SLURM, longcarry derives the ranks' port from the ids of the job and the step. Two clusters that both counted
+    their jobs from 1 would send their ranks to the same port. So a cluster listens on the port of the id before its
+    first, as a lock. These ports lie below the range from which Linux assigns ports by itself.
+    """
+    for lock in range(0, 4096, MOST_JOBS + 1):
+        jobs = range(lock + 1, lock + 1 + MOST_JOBS)
+        with suppress(OSError):
+            stack.enter_context(socket.create_server(("127.0.0.1", port_of_step(lock, 0))))
+            for job, step in product(jobs, range(MOST_STEPS)):
+                socket.create_server(("127.0.0.1", port_of_step(job, step))).close()
+            return jobs.start
+    raise OSError("no range of job ids has all of its ports free")
+
+
+def _configure(folder, first_job_id):
+    user = getpass.getuser()
+    host = socket.gethostname().partition(".")[0]
     settings = {
         "ClusterName": "tests",
         "SlurmctldHost": f"{host}(127.0.0.1)",
-        "SlurmctldPort": free_port(),
+        "SlurmctldPort": reserved_port(),
+        "FirstJobId": first_job_id,
         "SlurmUser": user,
         "SlurmdUser": user,
         "AuthInfo": f"socket={folder}/munge,cred_expire=5",
@@ -63,7 +100,8 @@ def _configure(folder):
     lines = [f"{key}={value}" for key, value in settings.items()]
     for node in NODES:
         (folder / node).mkdir()
-        lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=16 Gres=gpu:2")
+        port = reserved_port()
+        lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=16 Gres=gpu:2")
     lines.append("PartitionName=all Nodes=ALL Default=YES PriorityTier=1 GraceTime=60")
     lines.append("PartitionName=urgent Nodes=ALL PriorityTier=2")
     (folder / "slurm.conf").write_text("\n".join(lines) + "\n")
@@ -77,8 +115,9 @@ def started():
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for a socket's path
         folder.chmod(0o755)
-        _configure(folder)
-        cluster, log = Cluster(folder), stack.enter_context((folder / "daemons.log").open("w"))
+        _configure(folder, _claim_job_ids(stack))
+        cluster = Cluster(folder)
+        log = stack.enter_context((folder / "daemons.log").open("w"))
 
         def daemon(*command):
             process = subprocess.Popen(command, env=cluster.environment, stdout=log, stderr=log)
@@ -88,13 +127,13 @@ def started():
         cluster.run("mungekey", "--create", f"--keyfile={folder}/key")
         files = {"key-file": "key", "socket": "munge", "pid-file": "munge.pid", "seed-file": "seed"}
         daemon("munged", "--foreground", "--force", *(f"--{option}={folder / name}" for option, name in files.items()))
-        wait_until((folder / "munge").exists, 20, "munged")
+        wait_until((folder / "munge").exists, HANG_SECONDS, "munged")
         daemon("slurmctld", "-D")
         for node in NODES:
             daemon("slurmd", "-D", "-N", node)
-        wait_until(lambda: cluster.run("sinfo", "-hN", "-o%t", check=False).split() == ["idle"] * 4, 60, "nodes")
+        wait_until(cluster.is_idle, HANG_SECONDS, "the nodes")
         try:
             yield cluster
         finally:
             cluster.run("scancel", f"--user={getpass.getuser()}")
-            wait_until(lambda: not cluster.run("squeue", "--noheader"), 60, "the jobs to end")
+            cluster.wait_for_all_jobs()

@@ -5,7 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.launch.ranks import board_points, column, metrics, steps_logged, train, wait_until
+from tests.launch.ranks import (
+    HANG_SECONDS,
+    board_points,
+    column,
+    metrics,
+    start_training,
+    steps_logged,
+    train,
+    wait_until,
+)
 from tests.slurm.cluster import NODES, started
 from tests.support import ON_GPU, ROOT
 
@@ -37,22 +46,30 @@ def folder(tmp_path):
 
 
 def log(folder, job):
-    return (folder / f"longcarry-{job}.log").read_text()
+    """What the job has printed so far."""
+    path = folder / f"longcarry-{job}.log"
+    return path.read_text() if path.exists() else ""
+
+
+def submit_stand_ins(cluster, folder, script, *options):
+    """A job on two nodes whose ranks each run this bash script in the place of longcarry."""
+    (folder / "site.sh").write_text(f"container=(bash -c '{script}')\n")
+    return cluster.submit("-N2", *options, SCRIPT, "tiny", cwd=folder, LONGCARRY_SITE=str(folder / "site.sh"))
 
 
 def test_two_jobs_on_the_same_two_nodes_each_give_the_local_runs_losses(cluster, config_file, folder):
     shutil.copy(config_file, folder / "my config.yaml")
     stray = {"MASTER_PORT": "29500", "RANK": "0", "WORLD_SIZE": "1"}
-    jobs = {
-        name: cluster.submit("-N2", SCRIPT, "my config.yaml", f"run_dir={name}", "train.zero=3", cwd=folder, **stray)
-        for name in ("run a", "run b")
-    }
+    arguments = ["-N2", "--hold", SCRIPT, "my config.yaml", "train.zero=3"]
+    jobs = {name: cluster.submit(*arguments, f"run_dir={name}", cwd=folder, **stray) for name in ("run a", "run b")}
+    cluster.run("scontrol", "release", ",".join(jobs.values()))
     local = train(config_file, folder / "local", "train.zero=3", ranks=2)
-    assert [cluster.state(job) for job in jobs.values()].count("PENDING") == 0
     for name, job in jobs.items():
         assert cluster.outcome(job) == "COMPLETED", log(folder, job)
         assert "ranks: 2 on cpu" in log(folder, job) and "\r" not in log(folder, job)
         assert column(metrics(folder / name), *CURVES) == column(local, *CURVES)
+    beginnings, endings = zip(*map(cluster.times, jobs.values()), strict=True)
+    assert max(beginnings) < min(endings), "the jobs did not run at the same time"
 
 
 def test_a_bare_srun_finds_its_ranks(cluster, config_file, folder):
@@ -103,15 +120,20 @@ def test_each_gpu_gets_a_rank_and_each_rank_its_cpus(cluster, folder, request_, 
 
 
 def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_dead_node(cluster, config_file, folder):
-    options = ["train.steps=80", "eval.every=40", "checkpoint.every=30"]
+    """The run is endless, so that it cannot finish before the last fault, however fast the machine is."""
+    options = ["train.steps=1e5", "eval.every=40", "checkpoint.every=30"]
     job = cluster.submit("-N2", SCRIPT, config_file, "run_dir=run", *options, cwd=folder)
 
     def in_life(number, act):
-        wait_until(lambda: len(lives()) == number and "\nstep " in lives()[-1], 200, f"life {number}")
+        wait_until(lambda: len(lives()) == number and "\nstep " in lives()[-1], HANG_SECONDS, f"life {number}")
         act()
 
     def lives():
-        return log(folder, job).split("\nparameters: ")[1:] if (folder / f"longcarry-{job}.log").exists() else []
+        return log(folder, job).split("\nparameters: ")[1:]
+
+    def stop_after(steps, run_dir):
+        wait_until(lambda: steps_logged(run_dir) >= steps, HANG_SECONDS, f"step {steps}")
+        (run_dir / "STOP").touch()
 
     def kill_a_node():
         cluster.run("scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test")
@@ -121,34 +143,53 @@ def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_
     in_life(2, lambda: cluster.run("scontrol", "requeue", job))
     in_life(3, lambda: cluster.submit("-N2", "--exclusive", "--partition=urgent", "--wrap=true", cwd=folder))
     in_life(4, kill_a_node)
+    in_life(5, lambda: stop_after(80, folder / "run"))
     assert cluster.outcome(job) == "COMPLETED", log(folder, job)
-    unbroken = train(config_file, folder / "local", *options, ranks=2)
+    steps = steps_logged(folder / "run")
+    unbroken = start_training(config_file, folder / "local", *options, ranks=2)
+    stop_after(steps, folder / "local")
+    assert not unbroken.end().failed
     assert len(lives()) == 5
     assert "requeueing, before the time limit" in lives()[0] and "as the job was preempted" in lives()[2]
     assert all("and saved step" in life for life in lives()[:3])
-    assert column(metrics(folder / "run"), "step", *CURVES) == column(unbroken, "step", *CURVES)
-    assert board_points(folder / "run") == board_points(folder / "local")
+    assert column(metrics(folder / "run"), "step", *CURVES) == column(
+        metrics(folder / "local")[:steps], "step", *CURVES
+    )
+    assert board_points(folder / "run") == board_points(folder / "local")[:steps]
 
 
 def test_a_cancelled_job_saves_and_is_not_requeued(cluster, config_file, folder):
     job = cluster.submit("-N2", SCRIPT, config_file, "run_dir=run", "train.steps=1e5", cwd=folder)
-    wait_until(lambda: steps_logged(folder / "run"), 200, "a step")
+    wait_until(lambda: steps_logged(folder / "run"), HANG_SECONDS, "a step")
     cluster.run("scancel", job)
     assert cluster.outcome(job) == "CANCELLED"
     assert (folder / f"run/checkpoints/step-{steps_logged(folder / 'run'):08d}").exists(), log(folder, job)
 
 
-def test_the_time_limits_own_warning_requeues(cluster, config_file, folder):
-    job = cluster.submit("-N2", "--time=1", SCRIPT, config_file, "run_dir=run", "train.steps=1e5", cwd=folder)
-    wait_until(lambda: "Restarts=1" in cluster.run("scontrol", "show", "job", job), 200, "the requeue")
+def wait_for_a_requeue_and_cancel(cluster, job):
+    wait_until(lambda: "Restarts=1" in cluster.run("scontrol", "show", "job", job), HANG_SECONDS, "the requeue")
     cluster.run("scancel", job)
+
+
+def test_the_time_limits_own_warning_requeues(cluster, config_file, folder):
+    job = cluster.submit("-N2", "--time=60", SCRIPT, config_file, "run_dir=run", "train.steps=1e5", cwd=folder)
+    wait_until(lambda: steps_logged(folder / "run"), HANG_SECONDS, "a step")
+    cluster.run("scontrol", "update", f"JobId={job}", "TimeLimit=10")  # The warning is due 10 minutes before the end.
+    wait_for_a_requeue_and_cancel(cluster, job)
     assert "and saved step" in log(folder, job) and "requeueing, before the time limit" in log(folder, job)
 
 
+def test_a_job_with_a_time_limit_of_one_minute_is_warned_and_requeued(cluster, folder):
+    """The warning comes after half of the time. The ranks are stand-ins, because real ones might still be starting."""
+    rank = 'trap "echo saved; exit 0" USR1; sleep infinity & wait'
+    job = submit_stand_ins(cluster, folder, rank, "--time=1")
+    wait_for_a_requeue_and_cancel(cluster, job)
+    assert log(folder, job).count("saved") == 2 and "requeueing, before the time limit" in log(folder, job)
+
+
 def test_after_a_sigterm_the_ranks_have_time_to_save(cluster, folder):
-    rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; sleep 100 & wait'
-    (folder / "site.sh").write_text(f"container=(bash -c '{rank}')\n")
-    job = cluster.submit("-N2", SCRIPT, "tiny", cwd=folder, LONGCARRY_SITE=str(folder / "site.sh"))
-    wait_until(lambda: any(log(folder, job).count("ready") == 2 for _ in folder.glob("*.log")), 60, "the ranks")
+    rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; sleep infinity & wait'
+    job = submit_stand_ins(cluster, folder, rank)
+    wait_until(lambda: log(folder, job).count("ready") == 2, HANG_SECONDS, "the ranks")
     cluster.run("scancel", job)
     assert cluster.outcome(job) == "CANCELLED" and log(folder, job).count("saved") == 2, log(folder, job)
