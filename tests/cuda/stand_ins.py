@@ -32,7 +32,7 @@ def around(owner, name):
 
 
 def for_values():
-    """Whatever judges a value does its work, and then is told that all is well. No time goes into host-side values."""
+    """Each check of a value still runs, but its result is replaced by a pass. Costly values on the host are skipped."""
     for module in (bf16_optimizer, stage_1_and_2, stage3):
         around(module, "is_invalid_grad_norm")(lambda judge, norm: judge(norm) and False)
     for module in (checks, proof):
@@ -55,7 +55,7 @@ def for_values():
 
 
 def for_other_ranks():
-    """They agree with the first on everything, and write their share of each checkpoint."""
+    """Stand in for the other ranks: they agree with the first on everything, and write their share of a checkpoint."""
     size = int(os.environ["WORLD_SIZE"])
     if size == 1:
         return
@@ -74,7 +74,7 @@ def for_other_ranks():
 
 
 def _write_missing_files(trainer):
-    """Once the first rank has written its own. Files of one shape are links to one file. Returns their checksums."""
+    """Write the files that the first rank has not, as links to one file for each shape. Returns their checksums."""
     engine = trainer.engine
     engine.ranks.store.wait([f"{trainer.saver._job}/{trainer.train_state.step}/0"])
     folder = trainer.saver.folder / f".partial-{folder_name(trainer.train_state.step)}"

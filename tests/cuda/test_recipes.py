@@ -92,6 +92,7 @@ def test_it_starts_steps_saves_and_resumes(case, short_run, tmp_path, capsys):
 
     if chosen := re.findall(r"auto chose (\d+)", outcome.output):
         arguments.append(f"train.micro_batch={chosen[-1]}")
-    peak, estimate = max(outcome.peaks), estimated_peak(arguments, case.ranks, capsys)
+    peak = max(outcome.peaks)
+    estimate = estimated_peak(arguments, case.ranks, capsys)
     print(f"{case}: the allocator's peak is {peak / 2**30:.2f} GiB, and check gives {estimate / peak:.3f} of that")
     assert estimate == pytest.approx(peak, rel=0.1, abs=2**26)  # cuBLAS's workspaces differ by card

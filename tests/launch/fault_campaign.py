@@ -11,7 +11,17 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.launch.ranks import Running, board_points, column, metrics, start_training, steps_logged, train, wait_until
+from tests.launch.ranks import (
+    HANG_SECONDS,
+    Running,
+    board_points,
+    column,
+    metrics,
+    start_training,
+    steps_logged,
+    train,
+    wait_until,
+)
 from tests.runs import write_run
 
 FAULTS = ("kill one", "kill all", "kill one in a save", "kill all in a save", "SIGTERM", "full disk", "truncated file")
@@ -24,9 +34,10 @@ def checkpoints(run_dir: Path) -> list[Path]:
 
 def strike(fault: str, job: Running, run_dir: Path, chance: random.Random) -> bool:
     """Whether the fault hit a job that was still training."""
-    wait_until(lambda: job.is_over() or "\nstep " in job.output(), 120, "a step")
+    wait_until(lambda: job.is_over() or "\nstep " in job.output(), HANG_SECONDS, "a step")
     if fault == "truncated file":
-        wait_until(lambda: job.is_over() or len(checkpoints(run_dir)) > 1, 120, "two checkpoints")
+        wait_until(lambda: job.is_over() or len(checkpoints(run_dir)) > 1, HANG_SECONDS, "two checkpoints")
+    # This delay only chooses the moment. A fault that comes too late is tried again in the next run.
     time.sleep(chance.uniform(0, 0.5))
     while "save" in fault and not job.is_over() and not any(run_dir.glob("checkpoints/.partial-*/*/*")):
         time.sleep(0.001)
@@ -35,7 +46,8 @@ def strike(fault: str, job: Running, run_dir: Path, chance: random.Random) -> bo
     if fault == "full disk":
         fill_disk(job, run_dir, room=chance.randrange(300_000))
         return "cannot write" in job.end().output
-    for rank in job.ranks if "all" in fault or fault == "truncated file" else [chance.choice(job.ranks)]:
+    victims = job.ranks if "all" in fault or fault == "truncated file" else [chance.choice(job.ranks)]
+    for rank in victims:
         with contextlib.suppress(ProcessLookupError):
             os.kill(rank.pid, signal.SIGTERM if fault == "SIGTERM" else signal.SIGKILL)
     ended = job.end()
@@ -71,10 +83,14 @@ def survive(config: Path, run_dir: Path, options: list[str], faults: list[str], 
 
 
 def campaign(count: int, seed: int, folder: Path, disk: Path, steps: int = 60) -> Counter[str]:
-    config, chance, struck, unbroken = write_run(folder), random.Random(seed), Counter[str](), {}
+    config = write_run(folder)
+    chance = random.Random(seed)
+    struck = Counter[str]()
+    unbroken = {}
     layouts = itertools.cycle([(3, "bf16"), (1, "fp32"), (2, "bf16"), (3, "fp32"), (1, "bf16"), (2, "fp32")])
     while struck.total() < count:
-        layout = zero, precision = next(layouts)
+        layout = next(layouts)
+        zero, precision = layout
         options = [f"train.zero={zero}", f"train.precision={precision}", f"train.steps={steps}", "eval.every=10"]
         if layout not in unbroken:
             unbroken[layout] = train(config, folder / f"unbroken-{zero}-{precision}", *options, ranks=2)

@@ -29,7 +29,8 @@ def summed_loss(model, micro, state):
 
 def optimizers(config, model):
     """One for each weight."""
-    settings, made = config.optimizer, {}
+    settings = config.optimizer
+    made = {}
     for name, weight in model.named_parameters():
         decay = 0 if any(part in name for part in UNDECAYED) else settings.weight_decay
         made[name] = torch.optim.AdamW([weight], betas=settings.betas, eps=settings.eps, weight_decay=decay)
@@ -45,12 +46,17 @@ def in_fp32(matrix, *_):
 @mock.patch("torch.optim._muon._zeropower_via_newtonschulz", in_fp32)
 def train_plainly(config):
     """Each step's loss and gradient norm in turn, and the last weights and moments."""
-    data, model = config.data, initialise(Decoder(config.model), config.seed)
+    data = config.data
+    model = initialise(Decoder(config.model), config.seed)
     corpus = Mixture.of(Corpus(Path(data.train["main"].path), data.lanes))
     lanes = [Lane(corpus, lane, data.lanes, config.seed) for lane in range(data.lanes)]
-    state, curve, by_name = State.zeros(config.model, data.lanes), [], optimizers(config, model)
+    state = State.zeros(config.model, data.lanes)
+    curve = []
+    by_name = optimizers(config, model)
     for step in range(1, config.train.steps + 1):
-        rates, loss, length = learning_rates(schedules_of(config), step), 0, data.chunk * data.chunks_at(step)
+        rates = learning_rates(schedules_of(config), step)
+        loss = 0
+        length = data.chunk * data.chunks_at(step)
         for name, weight in model.named_parameters():
             is_new = "injectors" in name or "moda" in name
             weight.requires_grad_(is_new or step > config.train.frozen_steps)

@@ -13,7 +13,7 @@ def resident():
     return psutil.Process().memory_info().rss
 
 
-def fit_with_room(ranks, config_file, rooms):
+def choose_with_room(ranks, config_file, rooms):
     from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.auto_batch import USABLE, largest_layout
     from longcarry.model.block import Execution
@@ -28,7 +28,7 @@ def fit_with_room(ranks, config_file, rooms):
 
 
 def test_all_ranks_take_the_size_that_the_fullest_has_room_for(config_file):
-    (rows, _), (others_rows, share) = on_ranks(2, fit_with_room, config_file, [4000 * MIB, 600 * MIB])
+    (rows, _), (others_rows, share) = on_ranks(2, choose_with_room, config_file, [4000 * MIB, 600 * MIB])
     assert rows == others_rows and rows in (4, 6, 8, 12)  # those that need no filler among 24 lanes
     assert 0.4 < share < 1.1
 

@@ -43,8 +43,10 @@ def test_a_mixture_trains_resumes_reports_by_source_and_is_inspected(tmp_path, c
         main(["inspect", *map(str, arguments)])
         return capsys.readouterr().out
 
-    lines, run = train("run"), tmp_path / "run"
-    names, last = ("main", "prose", "windows"), lines[-1]
+    lines = train("run")
+    run = tmp_path / "run"
+    names = ("main", "prose", "windows")
+    last = lines[-1]
     assert sum(last[f"data/tokens/{name}"] for name in names) == last["tokens"]
     assert last["data/epochs/windows"] == last["data/tokens/windows"] / 150
     for tag in (*(f"data/{what}/{name}" for what in ("tokens", "epochs") for name in names), "val/loss/windows"):

@@ -55,7 +55,8 @@ def word_tokenizer(folder, prefix="w"):
 def run(tmp_path_factory):
     """From trained weights, under ZeRO-3, on copies of one document. Its source and its shards are then gone."""
     folder = tmp_path_factory.mktemp("run")
-    original, tokenizer = random_model(tie_word_embeddings=True), word_tokenizer(folder / "words")
+    original = random_model(tie_word_embeddings=True)
+    tokenizer = word_tokenizer(folder / "words")
     original.save_pretrained(shutil.copytree(tokenizer, folder / "source"))
     write_shards([DOCUMENT[0].numpy()] * 8, folder / "shards", load_tokenizer(str(tokenizer), "<end>"))
     config = {
@@ -103,7 +104,8 @@ def test_a_fresh_process_reproduces_the_trainers_logits_over_several_windows(run
 
 
 def test_export_takes_only_the_runs_tokenizer_and_whole_weights(run, tmp_path):
-    copy, out = shutil.copytree(run[0], tmp_path / "run", ignore=shutil.ignore_patterns("tokenizer")), tmp_path / "out"
+    copy = shutil.copytree(run[0], tmp_path / "run", ignore=shutil.ignore_patterns("tokenizer"))
+    out = tmp_path / "out"
     with pytest.raises(SystemExit, match="--tokenizer says where else"):
         longcarry("export", copy, "--out", out)
     with pytest.raises(SystemExit, match="is not the tokenizer that the model was trained with"):
@@ -120,10 +122,12 @@ def test_export_takes_only_the_runs_tokenizer_and_whole_weights(run, tmp_path):
 
 
 def test_convert_reports_what_it_adds_and_continues_as_the_original(tmp_path, capsys):
-    original, prompt = random_model(), random_tokens(2, 20)
+    original = random_model()
+    prompt = random_tokens(2, 20)
     original.save_pretrained(tmp_path / "source")
     longcarry("convert", tmp_path / "source", "--out", tmp_path / "out", *BOTH)
-    dsrn, moda = 2 * (3 * 32**2 + 3 * 32 * 8 + 3 * 32 + 3 * 8), 7 * (4 * 32 + 8) + 3 * 2 * 16 * 32
+    dsrn = 2 * (3 * 32**2 + 3 * 32 * 8 + 3 * 32 + 3 * 8)
+    moda = 7 * (4 * 32 + 8) + 3 * 2 * 16 * 32
     said = capsys.readouterr().out
     assert "window 96, 4 sinks" in said and f"DSRN {dsrn:,}" in said and f"MoDA {moda:,}" in said
     ours, theirs = (model.generate(prompt, max_new_tokens=30) for model in (load(tmp_path / "out"), original))
@@ -131,7 +135,8 @@ def test_convert_reports_what_it_adds_and_continues_as_the_original(tmp_path, ca
 
 
 def test_smollm2_from_the_hub_keeps_its_logits_and_its_continuation(tmp_path):
-    name, text = "HuggingFaceTB/SmolLM2-135M", "Books:\n\n1. In 1859, Charles Darwin argued"
+    name = "HuggingFaceTB/SmolLM2-135M"
+    text = "Books:\n\n1. In 1859, Charles Darwin argued"
     longcarry("convert", name, "--out", tmp_path, "model.dsrn={}", "model.moda.depth_kv_heads=3")
     tokens = AutoTokenizer.from_pretrained(tmp_path, trust_remote_code=True)(text, return_tensors="pt").input_ids
     assert tokens[0].tolist() == AutoTokenizer.from_pretrained(name)(text).input_ids
@@ -154,7 +159,8 @@ def test_generate_streams_what_transformers_generates_from_the_export(run, tmp_p
 
 @torch.no_grad()
 def test_generate_writes_whole_characters_and_stops_at_an_eos(tmp_path, capfd):
-    decoder, chain = Decoder(shape(**SIZES, tie_word_embeddings=False)), [*"a語".encode(), BYTES.eos_id, ord("b")]
+    decoder = Decoder(shape(**SIZES, tie_word_embeddings=False))
+    chain = [*"a語".encode(), BYTES.eos_id, ord("b")]
     for weight in decoder.layers.parameters():
         weight.zero_()
     for channel, (token, following) in enumerate(pairwise(chain)):
@@ -189,7 +195,8 @@ def test_generate_names_a_mistake(run, arguments, message):
 
 
 def test_shards_that_a_source_cannot_read_are_refused_before_training(config_file, tmp_path):
-    random_model().save_pretrained(source := word_tokenizer(tmp_path / "source"))
+    source = word_tokenizer(tmp_path / "source")
+    random_model().save_pretrained(source)
     (source / "tokenizer_config.json").write_text('{"eos_token": "<end>"}')
     config = {"model": {"init_from": str(source)}, "data": {"lanes": 1, "chunk": 8}, "train": {"steps": 1}}
     (tmp_path / "run.yaml").write_text(json.dumps(config))

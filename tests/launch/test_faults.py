@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +17,7 @@ from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from tests.launch.fault_campaign import FAULTS, campaign
 from tests.launch.ranks import (
+    HANG_SECONDS,
     Running,
     board_points,
     column,
@@ -39,12 +40,13 @@ def saved(run_dir):
 
 
 def after_a_step(run_dir):
-    wait_until(lambda: steps_logged(run_dir), 100, "a step")
+    wait_until(lambda: steps_logged(run_dir), HANG_SECONDS, "a step")
 
 
 @pytest.fixture(scope="module")
 def original(config_file, tmp_path_factory):
-    train(config_file, run_dir := tmp_path_factory.mktemp("original"))
+    run_dir = tmp_path_factory.mktemp("original")
+    train(config_file, run_dir)
     return run_dir
 
 
@@ -108,7 +110,7 @@ def _train_on_a_disk_that_waits_for_step_5(config_file, run_dir):
     from longcarry.launch.cli import main
 
     def write(*arguments, itself=saver.write_durably):
-        wait_until(lambda: steps_logged(run_dir) >= 5, 30, "training to go on")
+        wait_until(lambda: steps_logged(run_dir) >= 5, HANG_SECONDS, "training to go on")
         itself(*arguments)
 
     with mock.patch.object(saver, "write_durably", write):
@@ -149,7 +151,7 @@ def test_a_request_to_one_rank_saves_once_and_stops_all(config_file, tmp_path, h
         (tmp_path / "STOP").touch()
     else:
         os.kill(job.ranks[1].pid, getattr(signal, how))
-    wait_until(lambda: all(rank.exitcode is not None for rank in job.ranks), 60, "both ranks")
+    wait_until(lambda: all(rank.exitcode is not None for rank in job.ranks), HANG_SECONDS, "both ranks")
     assert job.end().statuses == [status] * 2 and "the same command resumes" in job.end().output
     assert saved(tmp_path) == [f"step-{steps_logged(tmp_path):08d}"] and not (tmp_path / "STOP").exists()
 
@@ -161,7 +163,7 @@ def test_killing_the_outer_deepspeed_gives_one_checkpoint_and_no_orphans(config_
         after_a_step(tmp_path)
         family = outer.children(recursive=True)
         outer.terminate()
-        output = outer.communicate(timeout=100)[0]  # the pipe closes when the last of the family has gone
+        output = outer.communicate(timeout=HANG_SECONDS)[0]  # the pipe closes when the last of the family has gone
     assert len(family) >= 3 and "stopped on SIGTERM" in output
     assert saved(tmp_path) == [f"step-{steps_logged(tmp_path):08d}"]
 
@@ -182,10 +184,10 @@ def test_a_dropped_terminal_gives_a_checkpoint_and_under_nohup_ends_nothing(conf
         os.close(first_terminal)
         after_a_step(tmp_path / "detached")
         os.close(second_terminal)
-        assert dropped.wait(60) == 129
+        assert dropped.wait(HANG_SECONDS) == 129
         assert saved(tmp_path / "dropped") == [f"step-{steps_logged(tmp_path / 'dropped'):08d}"]
         later = steps_logged(tmp_path / "detached") + 20
-        wait_until(lambda: steps_logged(tmp_path / "detached") > later, 60, "more steps under nohup")
+        wait_until(lambda: steps_logged(tmp_path / "detached") > later, HANG_SECONDS, "more steps under nohup")
     finally:
         dropped.kill()
         detached.kill()
@@ -194,46 +196,75 @@ def test_a_dropped_terminal_gives_a_checkpoint_and_under_nohup_ends_nothing(conf
 def test_under_deepspeed_a_dead_rank_ends_one_that_is_stuck():
     script = (
         "import time; from longcarry.launch.runtime import watchdog; watchdog.SECONDS_AFTER_A_SIBLINGS_DEATH = 1\n"
-        "with watchdog.Watchdog(0, 30).guard(): print(flush=True); time.sleep(100)"
+        f"with watchdog.Watchdog(0, 30).guard(): print(flush=True); time.sleep({HANG_SECONDS})"
     )
-    launcher = ["bash", "-c", 'sleep 100 & "$1" -c "$2" & read; kill %1; wait %2', "deepspeed", sys.executable, script]
+    # It starts two ranks, kills the first when it reads a line, and ends with the status of the second.
+    commands = 'sleep infinity & "$1" -c "$2" & read; kill %1; wait %2'
+    launcher = ["bash", "-c", commands, "deepspeed", sys.executable, script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(launcher, env=os.environ | {"CROSS_RANK": "0"}, **pipes) as job:
         job.stdout.readline()
-        job.communicate(b"\n", timeout=30)
+        job.communicate(b"\n")
     assert job.returncode == 1
 
 
-def _train_until_rank_1(what, arguments):
+def _hang():
+    print("rank 1 hangs", flush=True)
+    threading.Event().wait()
+
+
+def _raise():
+    raise ZeroDivisionError
+
+
+def _train_until_rank_1(fault, arguments):
+    """Rank 1 calls `fault` in step 5. The watchdog starts only then, so a slow start is never taken for a hang."""
+    from longcarry.launch.checkpoint import saver
     from longcarry.launch.cli import main
+    from longcarry.launch.runtime.watchdog import Watchdog
     from longcarry.launch.trainer import loop
 
-    def the_place_of_the_fault(engine, layout, batch, schedules, train_state, passes, itself=loop.take_step):
-        if os.environ["RANK"] == "1" and train_state.step == 4:
-            time.sleep(1000) if what == "hangs" else 1 / 0
+    in_step_5 = threading.Event()
+
+    def take_step(engine, layout, batch, schedules, train_state, passes, itself=loop.take_step):
+        if train_state.step == 4:
+            in_step_5.set()
+            if engine.ranks.rank == 1:
+                fault()
         return itself(engine, layout, batch, schedules, train_state, passes)
 
-    with mock.patch.object(loop, "take_step", the_place_of_the_fault):
+    def watch(watchdog, itself=Watchdog._watch):
+        in_step_5.wait()
+        itself(watchdog)
+
+    with (
+        mock.patch.object(loop, "take_step", take_step),
+        mock.patch.object(Watchdog, "_watch", watch),
+        mock.patch.object(saver, "SECONDS_TO_FINISH_AFTER_A_CRASH", HANG_SECONDS),
+    ):
         main(["train", *map(str, arguments)])
 
 
 def test_an_exception_on_rank_1_ends_the_job_with_its_traceback_and_the_pending_checkpoint(config_file, tmp_path):
-    job = Running(2, _train_until_rank_1, "raises", [config_file, f"run_dir={tmp_path}"])
-    wait_until(lambda: all(rank.exitcode for rank in job.ranks), 60, "both ranks to end, with no launcher's help")
+    job = Running(2, _train_until_rank_1, _raise, [config_file, f"run_dir={tmp_path}"])
+    wait_until(
+        lambda: all(rank.exitcode for rank in job.ranks), HANG_SECONDS, "both ranks to end, with no launcher's help"
+    )
     assert "ZeroDivisionError" in job.end().output and saved(tmp_path) == ["step-00000003"]
 
 
 def test_a_hang_ends_the_job_with_every_ranks_stack(config_file, tmp_path):
-    job = launch(2, _train_until_rank_1, "hangs", [config_file, f"run_dir={tmp_path}", "train.hang_minutes=0.1"])
+    options = ["train.hang_minutes=0.05", "checkpoint.every=99"]  # writing a checkpoint would count as progress
+    job = launch(2, _train_until_rank_1, _hang, [config_file, f"run_dir={tmp_path}", *options])
     stacks = {part[0]: part for part in job.output.split("longcarry: rank ")[1:]}
-    assert job.failed and "all_reduce" in stacks["0"] and "time.sleep(1000)" in stacks["1"]
+    assert job.failed and "all_reduce" in stacks["0"] and "in _hang" in stacks["1"]
 
 
 def test_a_second_ctrl_c_quits_at_once_even_inside_a_collective(config_file, tmp_path):
-    job = Running(2, _train_until_rank_1, "hangs", [config_file, f"run_dir={tmp_path}"])
-    wait_until(lambda: steps_logged(tmp_path) == 4, 100, "the hang")
+    job = Running(2, _train_until_rank_1, _hang, [config_file, f"run_dir={tmp_path}"])
+    wait_until(lambda: "rank 1 hangs" in job.output(), HANG_SECONDS, "the hang")
     os.kill(job.ranks[0].pid, signal.SIGINT)
-    wait_until(lambda: "Ctrl-C again" in job.output(), 20, "the notice")
+    wait_until(lambda: "Ctrl-C again" in job.output(), HANG_SECONDS, "the notice")
     os.kill(job.ranks[0].pid, signal.SIGINT)
     assert job.end().statuses[0] == 130
 
@@ -264,5 +295,6 @@ def test_a_loss_spike_is_skipped_and_leaves_no_trace(config_file, tmp_path, zero
     before, after = (tmp_path / f"run/checkpoints/step-000000{step}" for step in (30, 31))
     files = [file.relative_to(before) for file in before.glob("[wo]*/*")]
     assert files and all((before / file).read_bytes() == (after / file).read_bytes() for file in files)
-    shutil.rmtree(after), shutil.rmtree(after.with_name("step-00000032"))
+    shutil.rmtree(after)
+    shutil.rmtree(after.with_name("step-00000032"))
     assert column(train(config_file, tmp_path / "run", *options), "loss", "skipped") == column(lines, "loss", "skipped")

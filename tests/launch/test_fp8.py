@@ -40,7 +40,8 @@ def test_the_trainer_takes_fp8_for_the_mlps_and_nothing_else(config_file):
 
 def test_other_tokens_change_no_logit():
     model = lively(shape(dsrn=None, moda=None, sinks=0), dtype=torch.bfloat16)
-    (tokens, starts), (others, _) = packed([16, 16]), packed([16, 16], seed=1)
+    tokens, starts = packed([16, 16])
+    others, _ = packed([16, 16], seed=1)
     others[:, 16:24] = tokens[:, 16:24]
 
     def logits(tokens):

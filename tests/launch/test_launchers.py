@@ -128,7 +128,9 @@ def test_training_needs_nothing_from_the_hub(config_file, tmp_path):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_tiny_trains(tmp_path, source):
-    copy, venv, elsewhere = tmp_path / "copy", tmp_path / "venv", tmp_path / "elsewhere"
+    copy = tmp_path / "copy"
+    venv = tmp_path / "venv"
+    elsewhere = tmp_path / "elsewhere"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
     pip = [sys.executable, "-m", "pip", "--quiet"]
     if source == "wheel":

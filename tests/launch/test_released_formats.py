@@ -28,10 +28,8 @@ from tests.support import ROOT
 def test_released_shards_and_checkpoints_resume_with_the_losses_that_they_gave(tmp_path, version):
     with tarfile.open(ROOT / f"tests/fixtures/version-{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
-    names, shards = (
-        ("loss", "grad_norm", "val_loss"),
-        [f"data.{key}={tmp_path / key}" for key in ("train", "validation")],
-    )
+    names = ("loss", "grad_norm", "val_loss")
+    shards = [f"data.{key}={tmp_path / key}" for key in ("train", "validation")]
     then = metrics(tmp_path / "run")
     now = train(tmp_path / "config.yaml", tmp_path / "run", *shards, "train.zero=3")
     assert now[:3] == then[:3] and now[3] != then[3]  # it went on from step 3

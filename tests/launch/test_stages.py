@@ -20,7 +20,8 @@ def test_in_bf16_the_backbone_keeps_every_bit_and_a_restart_on_either_side_is_ex
 ):
     options = ["train.precision=bf16", "train.frozen_steps=3", "checkpoint.every=2", "checkpoint.keep=9"]
     options += [f"train.zero={zero}", f"optimizer.name={optimizer}", "data.validation=null"]
-    job, model = try_to_train(config_file, tmp_path / "run", *options, ranks=2), load_config(str(config_file)).model
+    job = try_to_train(config_file, tmp_path / "run", *options, ranks=2)
+    model = load_config(str(config_file)).model
     assert job.output.count(": alive\n") == 4, job.output
     for step in (3, 4):
         weights = {name: x for (name, slot), x in saved_tensors(tmp_path / "run", step).items() if slot == "weight"}

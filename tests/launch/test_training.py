@@ -51,7 +51,8 @@ def _train_counting_launches(arguments):
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import loop
 
-    loop_itself, launched = loop.Trainer.train_until, set()
+    loop_itself = loop.Trainer.train_until
+    launched = set()
 
     def watched(*given):
         with mock.patch.object(InterpretedFunction, "run", autospec=True, side_effect=InterpretedFunction.run) as run:
@@ -117,7 +118,8 @@ def test_a_wrong_kernel_stops_a_run_that_asked_for_it_by_name(config_file):
 
 
 def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, config_file):
-    lines, board = metrics(finished[0]), EventAccumulator(str(finished[0] / "tensorboard")).Reload()
+    lines = metrics(finished[0])
+    board = EventAccumulator(str(finished[0] / "tensorboard")).Reload()
     names = ["loss", "grad_norm", "lr", "tokens", "skipped", "attended_keys", "val_loss", "val_tokens"]
     names += ["val_perplexity", "val_bits_per_byte", "val_memory_gain", "val_share_past_window", "dealing"]
     tags = {name: f"train/{name}" for name in names}
@@ -182,7 +184,8 @@ def test_a_finished_run_is_left_alone_and_can_be_extended_from_its_own_config(fi
     ],
 )
 def test_a_config_that_does_not_fit_is_refused_and_nothing_is_lost(finished, config_file, tmp_path, change, message):
-    run_dir, other = shutil.copytree(finished[0], tmp_path / "run"), tmp_path / "other"
+    run_dir = shutil.copytree(finished[0], tmp_path / "run")
+    other = tmp_path / "other"
     write_shards(counting_documents(120, seed=2), other, BYTES)
     job = try_to_train(config_file, run_dir, "train.steps=9", *change.format(other=other).split())
     assert job.failed and message.format(other=other) in job.output and "Traceback" not in job.output
