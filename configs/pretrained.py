@@ -51,7 +51,8 @@ class Pretrained(NamedTuple):
             raise UserError("\n".join(conflicts))
 
     def _conflicts(self, model: ModelConfig) -> Iterator[str]:
-        own, asked = _fixed(self.model), _fixed(model)
+        own = _fixed(self.model)
+        asked = _fixed(model)
         for key, value in own.items():
             if asked.get(key) != value:
                 given = json.dumps(asked.get(key))
@@ -70,6 +71,10 @@ def _fixed(model: ModelConfig) -> dict[str, Any]:
         fixed["moda.linear"] = True
     if model.moda and model.has_depth_path:
         fixed |= {"moda.depth": True, "moda.depth_kv_heads": model.moda.depth_kv_heads}
+    for name, entry in model.memories.items():
+        for key, value in entry.model_dump(exclude={"file", "code"}).items():
+            fixed[f"memories.{name}.{key}"] = value
+        fixed[f"memories.{name}.code"] = f"the text whose SHA-256 begins {entry.digest[:12]}"
     return fixed
 
 
@@ -118,7 +123,9 @@ def stop_ids_of(name: str) -> list[int]:
 
 def stop_ids_in(content: bytes, what: str) -> list[int]:
     given = json_object(content, what).get("eos_token_id")
-    stop_ids = [] if given is None else given if isinstance(given, list) else [given]
+    if given is None:
+        return []
+    stop_ids = given if isinstance(given, list) else [given]
     if not all(isinstance(number, int) for number in stop_ids):
         raise UserError(f"{what} has the eos_token_id {json.dumps(given)}, which is neither an id nor a list of ids")
     return [number for number in stop_ids if number >= 0]
@@ -144,7 +151,8 @@ def read_pretrained(name: str) -> Pretrained:
 
 
 def model_of(fields: dict[str, Any], name: str) -> ModelConfig:
-    kind, export = fields["model_type"], fields.get("longcarry") or {}
+    kind = fields["model_type"]
+    export = fields.get("longcarry") or {}
     if kind not in CONTEXTS:
         raise UserError(f"{name} has model_type {kind}; longcarry reads {', '.join(CONTEXTS)}")
     if export.get("version", 0) > EXPORT_VERSION:
@@ -161,6 +169,7 @@ def model_of(fields: dict[str, Any], name: str) -> ModelConfig:
     }
     if kind == "longcarry":
         section |= {key: fields[key] for key in ("attention_bias", "sinks", "dsrn", "moda")}
+        section["memories"] = fields.get("memories")  # version 1 has no such key
     if kind == "echo_hybrid":
         names = {"stride": "dsrn_injection_stride", "state_dim": "dsrn_state_dim", "gate_bias_init": "gate_bias_init"}
         section["dsrn"] = {ours: fields[theirs] for ours, theirs in names.items() if theirs in fields}
@@ -175,6 +184,11 @@ def model_of(fields: dict[str, Any], name: str) -> ModelConfig:
 def _rope(fields: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 writes `rope_parameters` where 4 wrote `rope_theta` and `rope_scaling`."""
     return fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+
+
+def _is_plain_rope(settings: dict[str, Any]) -> bool:
+    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
+    return all(key == "rope_theta" or (key, value) in plain.items() for key, value in settings.items())
 
 
 def _sliding_layers(fields: dict[str, Any]) -> set[bool]:
@@ -197,9 +211,8 @@ def _not_implemented(fields: dict[str, Any], model: ModelConfig) -> Iterator[str
     if fields["model_type"] == "llama":  # whose attention_bias puts one on o_proj too
         implemented |= {"attention_bias": False, "sliding_window": None, "use_sliding_window": False}
     yield from (key for key, value in implemented.items() if fields.get(key) not in (None, value))
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}.items()
     for key in ("rope_scaling", "rope_parameters"):
-        if any(item[0] != "rope_theta" and item not in plain for item in (fields.get(key) or {}).items()):
+        if not _is_plain_rope(fields.get(key) or {}):
             yield key
     if len(_sliding_layers(fields)) > 1:  # a window in some layers only
         yield next(key for key in ("layer_types", "max_window_layers", "use_sliding_window") if fields.get(key))

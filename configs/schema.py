@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from longcarry.configs.data import DataConfig, is_url
+from longcarry.configs.own_memory import MemoryName, OwnMemoryConfig, module_of, run_code
 from longcarry.configs.section import Beta, Name, NonNegativeInt, PositiveInt, Section, Share
 
 
@@ -67,6 +68,10 @@ class ModelConfig(Section):
     sinks: NonNegativeInt = 0
     dsrn: DSRNConfig | None = None
     moda: MoDAConfig | None = None
+    memories: dict[MemoryName, OwnMemoryConfig] = Field(default_factory=dict)
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())  # pydantic's own hash fails on a dictionary
 
     @property
     def head_dim(self) -> int:
@@ -86,11 +91,32 @@ class ModelConfig(Section):
 
     @property
     def has_memory(self) -> bool:
-        """Any recurrent state, beyond attention's keys and values."""
-        return self.dsrn is not None or self.has_linear_path
+        """Whether it has any weights beside Qwen2's."""
+        return bool(self.dsrn or self.memories or self.has_linear_path or self.has_depth_path)
 
-    def has_injector(self, layer: int) -> bool:
-        return self.dsrn is not None and (layer + 1) % self.dsrn.stride == 0
+    def with_stride(self, stride: int) -> Self:
+        """With every injector after each `stride`-th layer, for a copy of the model that has few layers."""
+        update = {"stride": stride}
+        dsrn = self.dsrn and self.dsrn.model_copy(update=update)
+        memories = {name: entry.model_copy(update=update) for name, entry in self.memories.items()}
+        return self.model_copy(update={"dsrn": dsrn, "memories": memories})
+
+    def run_stored_code(self) -> None:
+        """Run the code of the users' memories that it holds. Call this only when the user has asked for that."""
+        for entry in self.memories.values():
+            run_code(entry)
+
+    def require_code_has_run(self) -> None:
+        """Refuse now, and not only when the model is built, if it holds code that the user has not asked to run."""
+        for name, entry in self.memories.items():
+            module_of(name, entry)
+
+    @field_validator("memories", mode="before")
+    @classmethod
+    def _without_those_turned_off(cls, memories: object) -> object:
+        if isinstance(memories, dict):
+            return {name: entry for name, entry in memories.items() if entry is not None}
+        return {} if memories is None else memories
 
     @field_validator("moda")
     @classmethod
@@ -99,7 +125,8 @@ class ModelConfig(Section):
         if moda is None or not moda.depth or "depth_kv_heads" in moda.model_fields_set:
             return moda
         heads = info.data.get("num_attention_heads", 1)
-        return moda.model_copy(update={"depth_kv_heads": next(count for count in (2, 3, 1) if heads % count == 0)})
+        fitting = next(count for count in (2, 3, 1) if heads % count == 0)
+        return moda.model_copy(update={"depth_kv_heads": fitting})
 
     @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
@@ -116,11 +143,19 @@ class ModelConfig(Section):
             if heads % count:
                 divisors = [n for n in range(1, heads + 1) if heads % n == 0]
                 raise ValueError(f"{key}={count} must divide num_attention_heads={heads}; use one of {divisors}")
-        if self.dsrn and self.dsrn.stride > self.num_hidden_layers:
-            raise ValueError(
-                f"dsrn.stride={self.dsrn.stride} leaves no injector in {self.num_hidden_layers} layers; "
-                f"use at most {self.num_hidden_layers}, or model.dsrn=null"
-            )
+        return self
+
+    @model_validator(mode="after")
+    def _each_memory_has_a_layer(self) -> Self:
+        strides = {f"memories.{name}": entry.stride for name, entry in self.memories.items()}
+        if self.dsrn:
+            strides["dsrn"] = self.dsrn.stride
+        for key, stride in strides.items():
+            if stride > self.num_hidden_layers:
+                raise ValueError(
+                    f"{key}.stride={stride} leaves no injector in {self.num_hidden_layers} layers; "
+                    f"use at most {self.num_hidden_layers}, or model.{key}=null"
+                )
         return self
 
 
@@ -228,9 +263,8 @@ class Config(Section):
     def _fp8_fits(self) -> Self:
         if self.train.fp8 and self.train.precision != "bf16":
             raise ValueError("train.fp8 needs train.precision=bf16")
-        if self.train.fp8 and any(
-            n % 16 for n in (self.model.hidden_size, self.model.intermediate_size, self.data.chunk)
-        ):
+        sizes = (self.model.hidden_size, self.model.intermediate_size, self.data.chunk)
+        if self.train.fp8 and any(size % 16 for size in sizes):
             raise ValueError(
                 "train.fp8 needs multiples of 16 as model.hidden_size, model.intermediate_size and data.chunk"
             )
@@ -238,6 +272,6 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _something_learns(self) -> Self:
-        if self.train.frozen_steps and not (self.model.has_memory or self.model.has_depth_path):
-            raise ValueError("train.frozen_steps leaves nothing to learn without DSRN or MoDA; set it to 0")
+        if self.train.frozen_steps and not self.model.has_memory:
+            raise ValueError("train.frozen_steps leaves nothing to learn in a model without a memory; set it to 0")
         return self

@@ -32,27 +32,29 @@ def cases(model: ModelConfig, dtype: torch.dtype, device: torch.device, length: 
     def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    def wide(*shape: int) -> Tensor:
+    def in_fp32(*shape: int) -> Tensor:
         return normal(*shape, dtype=torch.float32)
 
     def some_starts(count: int) -> Tensor:
         return (torch.rand(2, count, generator=generator) < torch.tensor([[0], [0.04]])).to(device)
 
-    heads, groups, width = model.num_attention_heads, model.num_key_value_heads, model.head_dim
+    heads = model.num_attention_heads
+    groups = model.num_key_value_heads
+    width = model.head_dim
     starts = some_starts(length)
     if model.dsrn:
         for channels, slow in ((model.hidden_size, False), (model.dsrn.state_dim, True)):
             inputs = normal(2, length, 2 * channels)
-            surprise = (wide(2, length).abs(), wide(channels).abs()) if slow else (None, None)
-            yield Case("gated_scan", (inputs, 2 * wide(channels) - 3, starts, wide(2, channels), *surprise))
+            surprise = (in_fp32(2, length).abs(), in_fp32(channels).abs()) if slow else (None, None)
+            yield Case("gated_scan", (inputs, 2 * in_fp32(channels) - 3, starts, in_fp32(2, channels), *surprise))
     if model.has_linear_path:
-        sums = 8 * wide(2, groups, width + 1, width)
+        sums = 8 * in_fp32(2, groups, width + 1, width)
         sums[:, :, -1].abs_()
         q, k, v = (normal(2, length, count, width) for count in (heads, groups, groups))
         yield Case("linear_attention", (q, k, v, starts, sums))
         if dtype != torch.float32:
             # Deep in a document whose values share a mean, the queries' gradient is a small difference of large sums.
-            shared = torch.cat([2 * wide(groups, width), sums.new_ones(groups, 1)], 1)
+            shared = torch.cat([2 * in_fp32(groups, width), sums.new_ones(groups, 1)], 1)
             deep = sums + 500 * shared[..., None]
             yield Case("linear_attention", (q, k, v + shared[:, :-1].to(dtype), torch.zeros_like(starts), deep))
     if model.moda and model.has_depth_path:

@@ -7,9 +7,10 @@ from longcarry.configs.schema import Config
 from longcarry.kernels.loss import TILE
 from longcarry.launch.engine.settings import deepspeed_config
 from longcarry.launch.runtime.precision import DTYPES
+from longcarry.model.memories import memories_of
+from longcarry.model.memory import InjectedMemory
 
 LIBRARY_WORKSPACES = 48 * 2**20  # cuBLAS's
-LINEAR_ATTENTION_TILES = {2: 48, 4: 16}  # by the width of a value; in bf16 it has 64 tokens on Hopper, and 32 before
 
 
 def activations(config: Config, rows: int) -> float:
@@ -17,10 +18,16 @@ def activations(config: Config, rows: int) -> float:
     model = config.model
     width = DTYPES[config.train.precision].itemsize
     by_value = rows * config.data.chunk * width  # the bytes of one value for each token
-    blocks = [_layer(config, index) for index in range(model.num_hidden_layers)]
-    blocks += [_injector(config) for index in range(model.num_hidden_layers) if model.has_injector(index)]
+    blocks = [_layer(config)] * model.num_hidden_layers
+    for memory in memories_of(model):
+        for index in memory.layers():
+            values = memory.saved_values(index, width, _is_compiled(config))
+            if isinstance(memory, InjectedMemory):
+                blocks.append(values)
+            else:  # it lies inside the layer
+                blocks[index] += values
 
-    saved = 3 * model.hidden_size  # the last norm's and the head's
+    saved: float = 3 * model.hidden_size  # the last norm's and the head's
     if model.has_depth_path:
         saved += (model.num_hidden_layers - 1) * model.hidden_size
     in_backward = 2.0 * (model.intermediate_size + model.hidden_size)  # the gradients inside one MLP
@@ -37,15 +44,13 @@ def _is_compiled(config: Config) -> bool:
     return config.train.compile is not False
 
 
-def _layer(config: Config, index: int) -> int:
-    """The values that a layer saves for each token. One in fp32 counts as two in bf16."""
+def _layer(config: Config) -> float:
+    """The values that a layer saves for each token, without its memories. One in fp32 counts as two in bf16."""
     model = config.model
     hidden = model.hidden_size
     width = DTYPES[config.train.precision].itemsize
     in_fp32 = 4 // width
     keys_and_values = 2 * model.num_key_value_heads * model.head_dim
-    # Compiled code works MoDA's blends out again, where eager code keeps their fp32 operands.
-    path = 2 * hidden if _is_compiled(config) else (2 * in_fp32 + 0.5) * hidden
 
     values = 6.5 * hidden + keys_and_values * (1 + model.window / config.data.chunk)
     values += (3 if _is_compiled(config) else 4) * model.intermediate_size
@@ -53,17 +58,7 @@ def _layer(config: Config, index: int) -> int:
         values -= model.intermediate_size + hidden  # the products' inputs are kept in fp8
     if model.sinks:
         values += in_fp32 * (model.sinks * keys_and_values + hidden) + hidden
-    if model.has_linear_path:
-        sums = model.num_key_value_heads * (model.head_dim + 1) * model.head_dim
-        values += path + keys_and_values + in_fp32 * sums / LINEAR_ATTENTION_TILES[width]
-    if model.moda and model.has_depth_path and index:
-        values += path + index * 2 * model.moda.depth_kv_heads * model.head_dim
-    return round(values)
-
-
-def _injector(config: Config) -> int:
-    assert config.model.dsrn
-    return (6 if _is_compiled(config) else 8) * config.model.hidden_size + 3 * config.model.dsrn.state_dim
+    return values
 
 
 def _loss(config: Config, rows: int) -> int:

@@ -18,7 +18,7 @@ def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> N
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
 
 
-def read_config(name: str, overrides: Sequence[str]) -> Config:
+def read_config(name: str, overrides: Sequence[str], trust_code: bool = False) -> Config:
     """Like `load_config`, but a config without `model.vocab_size` gets that from its shards."""
 
     def vocab_size_of(data: DataConfig) -> int:
@@ -26,11 +26,15 @@ def read_config(name: str, overrides: Sequence[str]) -> Config:
 
         return vocab_size_for(data)
 
-    return load_config(name, overrides, vocab_size_of)
+    return load_config(name, overrides, vocab_size_of, trust_code)
 
 
 def add_amend(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--amend", action="store_true", help="let the run go on under changes to what it learns")
+
+
+def add_trust_code(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--trust-code", action="store_true", help="run the code of a memory that a saved model holds")
 
 
 def add_local_rank(parser: argparse.ArgumentParser) -> None:

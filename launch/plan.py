@@ -107,7 +107,7 @@ def _lane_size(config: Config) -> int:
 
 
 def _under_muon(config: Config, shapes: Shapes) -> int:
-    return _count({name: shape for name, shape in shapes.items() if takes_muon(config.optimizer, name, shape)})
+    return _count({name: shape for name, shape in shapes.items() if takes_muon(config, name, shape)})
 
 
 def _count(shapes: Shapes) -> int:

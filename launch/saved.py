@@ -41,23 +41,29 @@ class Saved(NamedTuple):
     checkpoint: Checkpoint | None
 
 
-def open_model(path: str, execution: Execution | None = None) -> tuple[Decoder, TokenizerRecord | None]:
-    """In fp32, on the CPU. Of a run, the newest checkpoint."""
-    saved = find_model(path)
+def open_model(
+    path: str, execution: Execution | None = None, trust_code: bool = False
+) -> tuple[Decoder, TokenizerRecord | None]:
+    """In fp32, on the CPU. Of a run, the newest checkpoint. `trust_code` lets the code of a user's memory in it run."""
+    saved = find_model(path, trust_code)
     return assemble(saved.model, saved.weight_of, execution), saved.tokenizer
 
 
-def find_model(path: str) -> Saved:
+def find_model(path: str, trust_code: bool = False) -> Saved:
     folder = Path(place_of(path))
     if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
         checkpoint = _checkpoint_of_run(folder)
     elif is_checkpoint(folder):
         checkpoint = read_checkpoint(folder)
     else:
-        model = load_conversion(path).model
+        model = load_conversion(path, trust_code=trust_code).model
         return Saved(model, first_weights(model, seed=0), tokenizer_of(path), None)
+    model = checkpoint.record.model
+    if trust_code:
+        model.run_stored_code()
+    model.require_code_has_run()
     tokenizer = tokenizer_of_checkpoint(checkpoint)
-    return Saved(checkpoint.record.model, partial(_checkpoint_weight, checkpoint), tokenizer, checkpoint)
+    return Saved(model, partial(_checkpoint_weight, checkpoint), tokenizer, checkpoint)
 
 
 def _checkpoint_of_run(run_dir: Path) -> Checkpoint:

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from longcarry.kernels.backends import PORTABLE, Kernels
 from longcarry.kernels.common.compiling import compiled
 
-Statistics = dict[str, Tensor]  # for monitoring: one detached fp32 value a row
+Statistics = dict[str, Tensor]  # for monitoring: by name, one detached fp32 value for each row
+
+SAMPLE_STRIDE = 16
 
 
 class Execution(NamedTuple):
@@ -21,20 +23,26 @@ class Execution(NamedTuple):
     activation_checkpointing: bool = False
 
 
+def accum_dtype_of(dtype: torch.dtype) -> torch.dtype:
+    """The precision of gates, sums and recurrent state: fp32, or fp64 in a model that has it."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def sample(x: Tensor) -> Tensor:
-    """Every 16th token of x [B, T, ...], back from the last: plenty for a statistic, at little cost."""
-    return x.detach()[:, (x.shape[1] - 1) % 16 :: 16].float()
+    """Every 16th token of x [B, T, ...], including the last. That is plenty for a statistic, and costs little."""
+    first = (x.shape[1] - 1) % SAMPLE_STRIDE
+    return x.detach()[:, first::SAMPLE_STRIDE].float()
 
 
 def parameter(*shape: int) -> nn.Parameter:
-    """A parameter that waits for its values from `model.weights` or from a checkpoint."""
+    """A parameter that gets its values later, from `model.weights` or from a checkpoint."""
     return nn.Parameter(torch.zeros(shape))
 
 
 class Block(nn.Module):
     """The unit of compilation, of activation checkpointing, and of ZeRO-3's gathering.
 
-    `compute` is pure and is compiled as one graph. It runs inside `forward`, where the weights are whole.
+    `compute` is pure and is compiled as one graph. It runs inside `forward`, where ZeRO-3 has gathered the weights.
     """
 
     compute: Callable[..., Any]
@@ -44,7 +52,9 @@ class Block(nn.Module):
         self.execution = execution
 
     def forward(self, *inputs: Any) -> Any:
-        compute = compiled(type(self).compute) if self.execution.compiled else type(self).compute
+        compute = type(self).compute
+        if self.execution.compiled:
+            compute = compiled(compute)
         if self.execution.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(compute, self, *inputs, use_reentrant=False, preserve_rng_state=False)
         return compute(self, *inputs)

@@ -1,17 +1,18 @@
-"""The Qwen2 decoder, with DSRN and MoDA as switches. The backbone's weights have Qwen2's names."""
+"""The Qwen2 decoder, with the memories that its config asks for."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
-from longcarry.kernels.backends import PORTABLE, Kernels
-from longcarry.kernels.loss.portable import token_scores
-from longcarry.model.attention import Attention
-from longcarry.model.block import Block, Execution, Statistics, parameter
-from longcarry.model.dsrn import Injector
+from longcarry.model.block import Execution, Statistics, accum_dtype_of, parameter
+from longcarry.model.claims import require_claimed
+from longcarry.model.head import Head, Predict, Prediction, logits_or_loss
+from longcarry.model.layer import Layer, Norm
+from longcarry.model.memories import injected_memories_of
+from longcarry.model.moda import SUMS
 from longcarry.model.positions import Positions, locate
 from longcarry.model.state import LayerState, State
 
@@ -23,50 +24,6 @@ class Output(NamedTuple):
     statistics: Statistics
 
 
-class Norm(nn.RMSNorm):
-    eps: float
-
-    def __init__(self, model: ModelConfig, kernels: Kernels) -> None:
-        super().__init__(model.hidden_size, model.rms_norm_eps)
-        self.kernels = kernels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.kernels.rms_norm(x, self.weight, self.eps)
-
-
-class MLP(nn.Module):
-    def __init__(self, width: int, inner: int, kernels: Kernels = PORTABLE) -> None:
-        super().__init__()
-        self.kernels = kernels
-        self.gate_proj = nn.Linear(width, inner, bias=False)
-        self.up_proj = nn.Linear(width, inner, bias=False)
-        self.down_proj = nn.Linear(inner, width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.kernels.swiglu(self.gate_proj(x), self.up_proj(x)))
-
-
-class Layer(Block):
-    def __init__(self, model: ModelConfig, execution: Execution, with_depth: bool) -> None:
-        super().__init__(execution)
-        self.input_layernorm = Norm(model, execution.kernels)
-        self.self_attn = Attention(model, execution.kernels, with_depth, merged=execution.compiled)
-        self.post_attention_layernorm = Norm(model, execution.kernels)
-        self.mlp = MLP(model.hidden_size, model.intermediate_size, execution.kernels)
-
-    def forward(self, x: Tensor, at: Positions, state: LayerState, sources: Tensor | None) -> Any:
-        if self.execution.compiled and sources is not None:
-            torch._dynamo.maybe_mark_dynamic(sources, 0)  # so that layers of every depth share one graph
-        return super().forward(x, at, state, sources)
-
-    def compute(
-        self, x: Tensor, at: Positions, state: LayerState, sources: Tensor | None
-    ) -> tuple[Tensor, LayerState, Statistics]:
-        attended, state, statistics = self.self_attn(self.input_layernorm(x), at, state, sources)
-        x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x)), state, statistics
-
-
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
@@ -74,72 +31,102 @@ class Embedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         # A CPU would sum a frequent token's gradient in bf16. A GPU sums it in fp32 as it is.
-        dtype = torch.promote_types(self.weight.dtype, torch.float32) if tokens.is_cpu else self.weight.dtype
+        dtype = accum_dtype_of(self.weight.dtype) if tokens.is_cpu else self.weight.dtype
         return F.embedding(tokens, self.weight.to(dtype)).to(self.weight.dtype)
 
 
-class Head(nn.Module):
-    """Takes the loss inside its own `forward`, the only place where ZeRO-3 has the weight whole."""
-
-    def __init__(self, weight: nn.Parameter, execution: Execution) -> None:
-        super().__init__()
-        self.weight, self.execution = weight, execution
-
-    def forward(self, x: Tensor, targets: Tensor | None, by_token: bool) -> tuple[Tensor | None, Tensor | None]:
-        if targets is None:
-            return F.linear(x, self.weight), None
-        if by_token:
-            return None, token_scores(x, self.weight, targets)
-        return None, self.execution.kernels.loss(x, self.weight, targets, self.execution.compiled)
-
-
 class Decoder(nn.Module):
-    """Built without meaningful weights: see `model.weights.initialise`."""
+    """It is built without meaningful weights: see `model.weights.initialise`."""
 
     def __init__(self, config: ModelConfig, execution: Execution | None = None) -> None:
         super().__init__()
-        self.config, self.execution = config, execution or Execution()
-        width, indices = config.hidden_size, range(config.num_hidden_layers)
-        self.embed_tokens = Embedding(config.vocab_size, width)
-        self.layers = nn.ModuleList(Layer(config, self.execution, config.has_depth_path and i > 0) for i in indices)
+        self.config = config
+        self.execution = execution or Execution()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList()
+        for index in range(config.num_hidden_layers):
+            self.layers.append(Layer(config, self.execution, with_depth=config.has_depth_path and index > 0))
+        self._injected = injected_memories_of(config)
         self.injectors = nn.ModuleDict()
-        for index in indices:
-            if config.dsrn and config.has_injector(index):
-                self.injectors[str(index)] = Injector(width, config.dsrn.state_dim, self.execution)
+        for memory in self._injected:
+            for index in memory.layers():
+                self.injectors[memory.injector_key(index)] = memory.build(self.execution)
         self.norm = Norm(config, self.execution.kernels)
-        head = self.embed_tokens.weight if config.tie_word_embeddings else parameter(config.vocab_size, width)
-        self.lm_head = Head(head, self.execution)
+        if config.tie_word_embeddings:
+            self.lm_head = Head(self.embed_tokens.weight, self.execution)
+        else:
+            self.lm_head = Head(parameter(config.vocab_size, config.hidden_size), self.execution)
+        require_claimed(self, config)
 
     def forward(
-        self, tokens: Tensor, starts: Tensor, state: State, targets: Tensor | None = None, with_head: bool = True,
-        by_token: bool = False, forgetful: bool = False,
-    ) -> Output:  # fmt: skip
-        """One chunk: `tokens`, `starts` and `targets` are [B, T]. A negative target is masked.
+        self,
+        tokens: Tensor,
+        starts: Tensor,
+        state: State,
+        targets: Tensor | None = None,
+        predict: Predict | None = logits_or_loss,
+        resets: Tensor | None = None,
+    ) -> Output:
+        """One chunk. `tokens`, `starts`, `targets` and `resets` are [B, T], and a negative target is masked.
 
-        For evaluation, `by_token` makes the loss `kernels.loss.token_scores`, and `forgetful` clears the recurrent
-        states once a window, while attention goes on.
+        `predict` is one of the functions in `model.head`, or None where only the state is wanted.
+        The memories clear their state at `resets`, which are the `starts` unless they are given.
         """
         x = self.embed_tokens(tokens)
         if self.training and torch.is_grad_enabled():
-            x.requires_grad_()  # though the embedding be frozen: by x's gradient ZeRO-3 knows that a block is done
-        at = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
-        if forgetful:
-            at = at._replace(starts=at.position % self.config.window == 0)
-        sources = x.new_empty(len(self.layers) - 1 if self.config.has_depth_path else 0, *x.shape)
-        carried = []
+            x.requires_grad_()  # even under a frozen embedding, since by x's gradient ZeRO-3 knows that a block is done
+        positions = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
+        if resets is not None:
+            positions = positions._replace(resets=resets)
+
+        # The depth path attends to the normalised outputs of all earlier layers.
+        kept_outputs = len(self.layers) - 1 if self.config.has_depth_path else 0
+        outputs = x.new_empty(kept_outputs, *x.shape)
+        next_layers = []
         statistics: Statistics = {}
-        for index, (layer, before) in enumerate(zip(self.layers, state.layers, strict=True)):
-            # `.data` hides from autograd that later layers write to the buffer; they never touch this part.
-            u = sources[:index].data if index and len(sources) else None
-            x, after, measured = layer(x, at, before._replace(h=None, c=None), u)
-            statistics |= {f"moda/{name}/{index}": value for name, value in measured.items()}
-            if str(index) in self.injectors:
-                x, h, c, measured = self.injectors[str(index)](x, at.starts, before.h, before.c)
-                after = after._replace(h=h, c=c)
-                statistics |= {f"dsrn/{name}/{index}": value for name, value in measured.items()}
-            if index < len(sources):
-                sources[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=self.config.rms_norm_eps)
-            carried.append(after)
-        statistics["attended_keys"] = (at.position + 1).clamp(max=self.config.window).float().mean(1)
-        logits, loss = self.lm_head(self.norm(x), targets, by_token) if with_head else (None, None)
-        return Output(logits, loss, State(at.position[:, -1] + 1, tuple(carried)), statistics)
+        for index, layer_state in enumerate(state.layers):
+            # `.data` hides from autograd that later layers write to the buffer. They never touch this part of it.
+            earlier = outputs[:index].data if index and kept_outputs else None
+            x, layer_state = self._layer(index, x, positions, layer_state, earlier, statistics)
+            x, layer_state = self._injectors(index, x, positions, layer_state, statistics)
+            if index < kept_outputs:
+                outputs[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=self.config.rms_norm_eps)
+            next_layers.append(layer_state)
+        next_state = State(positions.position[:, -1] + 1, tuple(next_layers))
+        statistics["attended_keys"] = (positions.position + 1).clamp(max=self.config.window).float().mean(1)
+
+        prediction = self.lm_head(self.norm(x), targets, predict) if predict else Prediction()
+        return Output(prediction.logits, prediction.loss, next_state, statistics)
+
+    def _layer(
+        self,
+        index: int,
+        x: Tensor,
+        positions: Positions,
+        state: LayerState,
+        earlier: Tensor | None,
+        statistics: Statistics,
+    ) -> tuple[Tensor, LayerState]:
+        """Runs one layer, and adds what it measures to `statistics`."""
+        x, cache, sums, measured = self.layers[index](x, positions, state.cache, state.memories.get(SUMS), earlier)
+        statistics |= _labelled(measured, "moda", index)
+        memories = state.memories if sums is None else state.memories | {SUMS: sums}
+        return x, LayerState(cache, memories)
+
+    def _injectors(
+        self, index: int, x: Tensor, positions: Positions, state: LayerState, statistics: Statistics
+    ) -> tuple[Tensor, LayerState]:
+        """Runs the injectors that follow one layer, and adds what they measure to `statistics`."""
+        memories = dict(state.memories)
+        for memory in self._injected:
+            if index not in memory.layers():
+                continue
+            before = {name: memories[memory.state_key(name)] for name in memory.state_shapes()}
+            x, after, measured = self.injectors[memory.injector_key(index)](x, positions.resets, before)
+            memories |= {memory.state_key(name): tensor for name, tensor in after.items()}
+            statistics |= _labelled(measured, memory.name, index)
+        return x, LayerState(state.cache, memories)
+
+
+def _labelled(measured: Statistics, memory: str, layer: int) -> Statistics:
+    return {f"{memory}/{name}/{layer}": value for name, value in measured.items()}

@@ -15,7 +15,8 @@ ALIGNMENT = 16  # a GPU's fast matrix products need rows that begin at a multipl
 def project(x: Tensor, projections: list[Projection]) -> Tensor:
     """The results side by side."""
     if not torch.compiler.is_compiling() and x.shape[:-1].numel() < x.shape[-1]:
-        return torch.cat([F.linear(x, *pair) for pair in projections], -1)  # decoding: less to copy than the weights
+        # With few tokens, as in decoding, the results are less to copy than the weights.
+        return torch.cat([F.linear(x, weight, bias) for weight, bias in projections], -1)
     joined = torch.cat([weight for weight, _ in projections])
     if all(bias is None for _, bias in projections):
         return F.linear(x, joined)
@@ -24,6 +25,7 @@ def project(x: Tensor, projections: list[Projection]) -> Tensor:
 
 
 def project_apart(x: Tensor, projections: list[Projection]) -> list[Tensor]:
+    """Each result as a tensor of its own."""
     sizes = [len(weight) for weight, _ in projections]
     padding = x.new_zeros(-sum(sizes) % ALIGNMENT, x.shape[-1])
     parts = project(x, [*projections, (padding, None)]).split([*sizes, len(padding)], -1)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import Pretrained, file_of
+from longcarry.model.claims import EMBEDDING, HEAD
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-# An Echo-Hybrid injector's tensors, each as the weights of ours that its rows stack. None is a part never read.
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+# Each tensor of an Echo-Hybrid injector, with our weights that are stacked in its rows. None marks rows never read.
 ECHO: dict[str, tuple[str | None, ...]] = {
     "norm_fast.weight": ("norm",),
     "gru_cell.weight_ih": ("W_z", None, "W_r"),
@@ -43,8 +44,10 @@ class StoredWeights:
     """Refuses files that hold more, less or other than `shapes`. `tied` says that the head will not be asked for."""
 
     def __init__(self, source: Pretrained, shapes: Mapping[str, Sequence[int]], tied: bool) -> None:
-        places = self._places = dict(_places(source))
-        if source.fields.get("tie_word_embeddings") and (either := places.get(EMBEDDING) or places.get(HEAD)):
+        places = dict(_places(source))
+        self._places = places
+        either = places.get(EMBEDDING) or places.get(HEAD)
+        if either and source.fields.get("tie_word_embeddings"):  # such files may hold the one matrix under either name
             places |= {name: either for name in (EMBEDDING, HEAD) if name not in places}
             shapes = {**shapes, HEAD: shapes[EMBEDDING]}
         faults = [f"{name} is missing" for name in shapes if name not in places]
@@ -83,8 +86,9 @@ def _places(source: Pretrained) -> Iterator[tuple[str, Place]]:
             names = _names(key, source)
             count = shape[0] // len(names) if shape else 0
             for part, name in enumerate(names):
+                rows = slice(part * count, (part + 1) * count)
                 if name:
-                    yield name, Place(file, key, slice(part * count, (part + 1) * count), (count, *shape[1:]))
+                    yield name, Place(file, key, rows, (count, *shape[1:]))
 
 
 def _files(name: str) -> Iterator[Path]:

@@ -78,7 +78,8 @@ class Rival(nn.Module):
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding(model.vocab_size, model.hidden_size)
             self.layers = nn.ModuleList(Layer(model, index) for index in indices)
-            self.injectors = nn.ModuleDict({str(index): Injector() for index in indices if model.has_injector(index)})
+            with_injector = indices[model.dsrn.stride - 1 :: model.dsrn.stride] if model.dsrn else []
+            self.injectors = nn.ModuleDict({str(index): Injector() for index in with_injector})
             self.norm, self.lm_head = Qwen2RMSNorm(model.hidden_size, model.rms_norm_eps), nn.Module()
         for name, shape in shapes_of(model).items():
             owner, _, kind = name.rpartition(".")

@@ -8,7 +8,9 @@ from longcarry.configs.schema import ModelConfig, OptimizerConfig
 
 
 def qwen2_config(model: ModelConfig) -> Qwen2Config:
-    shape = model.model_dump(exclude={"init_from", "window", "sinks", "dsrn", "moda", "attention_bias", "rope_theta"})
+    shape = model.model_dump(
+        exclude={"init_from", "window", "sinks", "dsrn", "moda", "memories", "attention_bias", "rope_theta"}
+    )
     return Qwen2Config(
         **shape, rope_parameters={"rope_type": "default", "rope_theta": model.rope_theta}, use_cache=False
     )

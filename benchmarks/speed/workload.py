@@ -18,7 +18,7 @@ from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.corpora import open_corpora
-from longcarry.launch.monitoring.throughput import flops_per_token
+from longcarry.model.flops import flops_per_token
 from longcarry.model.weights import shapes_of
 
 MEAN_LENGTH = 665  # of documents of mixed lengths

@@ -7,17 +7,19 @@ from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.layout import assign_lanes
-from longcarry.launch.arguments import add_amend, add_config, positive, read_config
+from longcarry.launch.arguments import add_amend, add_config, add_trust_code, positive, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_amend(parser)
+    add_trust_code(parser)
     parser.add_argument("--gpus", metavar="N", type=positive, default=1, help="in the whole job (%(default)s)")
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_config(options.config, options.overrides)
+    config = read_config(options.config, options.overrides, options.trust_code)
+    config.model.require_code_has_run()
     ranks = options.gpus
     layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, 0, ranks)
 

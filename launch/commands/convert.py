@@ -1,10 +1,10 @@
-"""Add DSRN, MoDA or both to a trained model without changing its logits, and write it as an export."""
+"""Add DSRN, MoDA or a memory of your own to a trained model without changing its logits, and write it as an export."""
 
 import argparse
 
 from longcarry.configs.load import load_conversion
 from longcarry.configs.pretrained import read_pretrained, stop_ids_of
-from longcarry.launch.arguments import local_path
+from longcarry.launch.arguments import add_trust_code, local_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,10 +13,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", type=local_path, required=True, help="a new or empty folder")
     parser.add_argument("--tokenizer", metavar="NAME", help="the model's tokenizer, if it has no tokenizer.json")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the weights (%(default)s)")
+    add_trust_code(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    conversion = load_conversion(options.model, options.overrides)
+    conversion = load_conversion(options.model, options.overrides, options.trust_code)
     source = read_pretrained(options.model)
 
     from longcarry.data.tokenizer.exported import stop_ids
@@ -37,7 +38,8 @@ def run(options: argparse.Namespace) -> None:
     history = "Converted from trained weights, whose logits it keeps within its window. What was added is untrained."
     weight_of = first_weights(model, conversion.seed)
     write_export(options.out, model, weight_of, vocabulary, history, DTYPES[options.precision], stop_ids=stops)
-    before, after = parameters_by_part(source.model), parameters_by_part(model)
+    before = parameters_by_part(source.model)
+    after = parameters_by_part(model)
     added = ", ".join(f"{part} {count:,}" for part, count in (after - before).items())
     print(f"{options.out}: {after.total():,} parameters; window {model.window:,}, {model.sinks} sinks")
     print(f"parameters added: {added or 'none; model.dsrn={} adds DSRN, and model.moda={} adds MoDA'}")

@@ -21,9 +21,9 @@ def run(options: argparse.Namespace) -> None:
     if "=" in options.config and not Path(options.config).exists():  # an override, with no CONFIG before it
         options.overrides.insert(0, options.config)
         options.config = RECIPE
+    rank, _ = prepare_environment()  # first, since the file of a user's memory imports torch
     # No data is read, so a recipe needs none.
     config = read_config(options.config, [f"data.train={BUILT_IN_CORPUS}", *options.overrides])
-    rank, _ = prepare_environment()
     watchdog = Watchdog(rank, config.train.hang_minutes)
     quieten_deepspeed()
 

@@ -3,7 +3,7 @@
 import argparse
 
 from longcarry.data.loader.layout import assign_lanes
-from longcarry.launch.arguments import local_path, positive
+from longcarry.launch.arguments import add_trust_code, local_path, positive
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.runtime.watchdog import Watchdog
 
@@ -22,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chunk", metavar="N", type=positive, default=1024, help="tokens of a lane in one pass (%(default)s)")
     add("--micro-batch", metavar="N", type=positive, default=8, help="lanes in one pass (%(default)s)")
     add("--precision", choices=("bf16", "fp32"), help="(bf16 on a GPU, fp32 on a CPU)")
+    add_trust_code(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     rank, ranks = prepare_environment()
-    watchdog, layout = Watchdog(rank, HANG_MINUTES), assign_lanes(options.lanes, options.micro_batch, rank, ranks)
+    watchdog = Watchdog(rank, HANG_MINUTES)
+    layout = assign_lanes(options.lanes, options.micro_batch, rank, ranks)
     quieten_deepspeed()
 
     from longcarry.launch.engine.process_group import join

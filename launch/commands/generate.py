@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice, takewhile
 
 from longcarry.configs.errors import UserError
-from longcarry.launch.arguments import positive
+from longcarry.launch.arguments import add_trust_code, positive
 from longcarry.launch.runtime.environment import prepare_compilers
 
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", help="where the model's tokenizer is, if it has no copy")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the weights (%(default)s)")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="a GPU if there is one")
+    add_trust_code(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -52,21 +53,26 @@ def run(options: argparse.Namespace) -> None:
         raise UserError(fault)
     if options.device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda: torch finds no GPU")
-    device, dtype = options.device or ("cuda" if torch.cuda.is_available() else "cpu"), DTYPES[options.precision]
-    model, weight_of, record, _ = find_model(options.model)
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = DTYPES[options.precision]
+    model, weight_of, record, _ = find_model(options.model, options.trust_code)
     tokenizer = load_recorded(model, record, options.tokenizer)
     stops = stop_ids(tokenizer)
-    if not (prompt := tokenizer.encode([text], "the prompt")[0].tolist()):
+    prompt = tokenizer.encode([text], "the prompt")[0].tolist()
+    if not prompt:
         raise UserError("the prompt has no tokens")
-    decoder = lay_out_for_decoding(assemble(model, lambda *which: weight_of(*which).to(device, dtype)))
-    temperature = options.temperature and max(options.temperature, torch.finfo(torch.float32).tiny)
+    decoder = lay_out_for_decoding(assemble(model, lambda name, shape: weight_of(name, shape).to(device, dtype)))
+    temperature = options.temperature
+    if temperature > 0:
+        temperature = max(temperature, torch.finfo(torch.float32).tiny)  # or fp32 would round it to 0
     sampling = Sampling(temperature, options.top_k, options.top_p, options.seed, tokenizer.vocab_size)
     with torch.inference_mode(), suppress(BrokenPipeError):
-        os.write(1, b"" if options.prompt == "-" else text.encode())
-        tokens = stream(
-            decoder, torch.tensor([prompt], device=device), State.for_decoding(model, 1, dtype, device), sampling
-        )
-        added = takewhile(lambda token: token not in stops, map(int, islice(tokens, min(options.tokens, sys.maxsize))))
+        if options.prompt != "-":
+            os.write(1, text.encode())
+        state = State.for_decoding(model, 1, dtype, device)
+        tokens = stream(decoder, torch.tensor([prompt], device=device), state, sampling)
+        ids = map(int, islice(tokens, min(options.tokens, sys.maxsize)))
+        added = takewhile(lambda token: token not in stops, ids)
         for piece in tokenizer.decode_stream(prompt, added):
             os.write(1, piece.encode())
         os.write(1, b"\n")
@@ -75,8 +81,9 @@ def run(options: argparse.Namespace) -> None:
 def _prompt(argument: str) -> str:
     if argument == "-" and sys.stdin is None:
         raise UserError("--prompt - reads standard input, which is closed")
+    content = sys.stdin.buffer.read() if argument == "-" else os.fsencode(argument)
     try:
-        text = (sys.stdin.buffer.read() if argument == "-" else os.fsencode(argument)).decode("utf-8-sig")
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"the prompt is not UTF-8: {error}") from None
     if not text:

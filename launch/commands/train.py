@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from longcarry.data.loader.layout import assign_lanes
-from longcarry.launch.arguments import add_amend, add_config, add_local_rank, read_config
+from longcarry.launch.arguments import add_amend, add_config, add_local_rank, add_trust_code, read_config
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.runtime.watchdog import Watchdog
 
@@ -12,12 +12,14 @@ from longcarry.launch.runtime.watchdog import Watchdog
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_amend(parser)
+    add_trust_code(parser)
     add_local_rank(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_config(options.config, options.overrides)
-    rank, ranks = prepare_environment()
+    rank, ranks = prepare_environment()  # first, since the file of a user's memory imports torch
+    config = read_config(options.config, options.overrides, options.trust_code)
+    config.model.require_code_has_run()
     watchdog = Watchdog(rank, config.train.hang_minutes)
     assign_lanes(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
 

@@ -23,11 +23,12 @@ from longcarry.data.loader.batches import MicroBatch
 from longcarry.launch.engine.accumulation import add_gradients_directly
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.optim.muon import orthogonalise_directions
-from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, learns, takes_muon
+from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
 from longcarry.launch.runtime.fp8 import use_fp8
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.block import Block, Execution, parameter
+from longcarry.model.claims import claims_of
 from longcarry.model.decoder import Decoder, Output
 from longcarry.model.state import State
 
@@ -54,6 +55,7 @@ class Engine:
         self.ranks = ranks
         self.frozen = frozen
         self.dtype = DTYPES[config.train.precision]
+        self._claims = claims_of(config.model)
         self.sums_locally = sums_locally(config)
         self.updates = dict.fromkeys(GROUPS, 0)  # for each group of weights, the steps that were not skipped
         # DeepSpeed keeps only a working copy of a frozen weight, so one rank keeps its fp32 value here.
@@ -72,10 +74,10 @@ class Engine:
         if is_zero_3:
             zero.set_z3_leaf_modules(self.model, [Block])
         for name, weight in self.parameters.items():
-            weight.requires_grad_(learns(name, frozen))
+            weight.requires_grad_(self._claims[name].learns(frozen))
 
         orthogonalise = partial(orthogonalise_directions, self)
-        self._optimizer = Optimizer(config.optimizer, self.parameters, self.shapes, spacers, orthogonalise)
+        self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, orthogonalise)
         self._deepspeed = self._initialize_deepspeed(settings)
         self._optimizer.allocate()
         self._hooks = add_gradients_directly(self._deepspeed.optimizer) if self.sums_locally else []
@@ -87,7 +89,8 @@ class Engine:
         runs on a node, share that code. DeepSpeed's `parameter_alignment` covers neither ZeRO-1 in bf16 nor ZeRO-3.
         """
         unit = ALIGNMENT // self.dtype.itemsize
-        gaps = {name: -math.prod(shape) % unit for name, shape in self.shapes.items() if learns(name, self.frozen)}
+        learning = [name for name in self.shapes if self._claims[name].learns(self.frozen)]
+        gaps = {name: -math.prod(self.shapes[name]) % unit for name in learning}
         spacers = {name: parameter(gap) for name, gap in gaps.items() if gap}
         self.model.add_module("spacers", nn.ParameterList(spacers.values()))
         return spacers
@@ -113,12 +116,12 @@ class Engine:
         """The carried state of a micro-batch that has read nothing yet."""
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
 
-    def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output:
+    def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output:
         """`options` are those of `Decoder.forward`."""
         tokens, starts, targets = map(self.ranks.upload, batch)
         return self.call(tokens, starts, state, targets, **options)
 
-    def call(self, *inputs: Any, **options: bool) -> Output:
+    def call(self, *inputs: Any, **options: Any) -> Output:
         """As `Decoder.forward`. Under ZeRO-3, all ranks must call it together."""
         self.ranks.beat()
         with self._without_waits():
@@ -179,7 +182,7 @@ class Engine:
         """The slots of a parameter's optimizer state that a checkpoint must hold."""
         if not self.parameters[name].requires_grad:
             return ()
-        return (MOMENTUM,) if takes_muon(self.config.optimizer, name, self.shapes[name]) else MOMENTS
+        return (MOMENTUM,) if takes_muon(self.config, name, self.shapes[name]) else MOMENTS
 
     def get(self, name: str, slot: str) -> Tensor:
         """Gather a parameter's fp32 "weight", or one of its `MOMENTS`. All ranks must call it together."""

@@ -52,23 +52,31 @@ class Report(NamedTuple):
     def picture(self) -> Any:
         from matplotlib.figure import Figure
 
-        count = bool(self.sets) + bool(self.recall)
-        figure = Figure((5 * count, 3.5), layout="constrained")
-        axes = figure.subplots(1, count, squeeze=False)[0]
+        plots = []
         if self.sets:
-            points = self.together.by_position()
-            positions = [point["to"] + 1 for point in points]
-            axes[0].plot(positions, [point["cleared_loss"] for point in points], ".--", label="cleared once a window")
-            axes[0].plot(positions, [point["loss"] for point in points], ".-", label="with memory")
-            axes[0].set(xlabel="position in the document, up to", ylabel="loss, nats a token")
+            plots.append(self._plot_loss)
         if self.recall:
-            axes[-1].plot(*([point[key] for point in self.recall] for key in ("distance", "accuracy")), ".-")
-            axes[-1].axhline(1 / len(KEYS), color="grey", linestyle=":", label="chance")
-            axes[-1].set(xlabel="tokens since the key", ylabel="share recalled", ylim=(-0.03, 1.03))
-        for panel in axes:
+            plots.append(self._plot_recall)
+        figure = Figure((5 * len(plots), 3.5), layout="constrained")
+        panels = figure.subplots(1, len(plots), squeeze=False)[0]
+        for plot, panel in zip(plots, panels, strict=True):
+            plot(panel)
             panel.set_xscale("log", base=2)
             panel.legend()
         return figure
+
+    def _plot_loss(self, panel: Any) -> None:
+        points = self.together.by_position()
+        positions = [point["to"] + 1 for point in points]
+        panel.plot(positions, [point["cleared_loss"] for point in points], ".--", label="cleared once a window")
+        panel.plot(positions, [point["loss"] for point in points], ".-", label="with memory")
+        panel.set(xlabel="position in the document, up to", ylabel="loss, nats a token")
+
+    def _plot_recall(self, panel: Any) -> None:
+        distances = [point["distance"] for point in self.recall]
+        panel.plot(distances, [point["accuracy"] for point in self.recall], ".-")
+        panel.axhline(1 / len(KEYS), color="grey", linestyle=":", label="chance")
+        panel.set(xlabel="tokens since the key", ylabel="share recalled", ylim=(-0.03, 1.03))
 
 
 def evaluate(

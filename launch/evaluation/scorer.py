@@ -1,6 +1,6 @@
 """Score rows of any length, a chunk at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,15 @@ from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.layout import Layout
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.decoder import Output
+from longcarry.model.head import scores_by_token
+from longcarry.model.positions import position_in_document
 from longcarry.model.state import State
+
+
+class Scores(NamedTuple):
+    loss: np.ndarray  # [rows, chunk]: each token's, and 0 where its target is masked
+    is_likeliest: np.ndarray  # 1 where the target was the likeliest token
+    state: State  # after the chunk
 
 
 class Scorer(NamedTuple):
@@ -24,13 +32,13 @@ class Scorer(NamedTuple):
     chunk: int
 
     @torch.no_grad()
-    def scores(self, chunks: Iterator[MicroBatch], *forgetful: bool) -> Iterator[tuple[MicroBatch, np.ndarray]]:
-        """Each chunk with its `token_scores`, once for each value of `forgetful`: [len(forgetful), 2, rows, chunk]."""
-        states = [self.zero_state() for _ in forgetful]
-        for micro in chunks:
-            outputs = [
-                self.forward(micro, state, by_token=True, forgetful=forgets)
-                for state, forgets in zip(states, forgetful, strict=True)
-            ]
-            states = [output.state for output in outputs]
-            yield micro, torch.stack([output.loss for output in outputs if output.loss is not None]).cpu().numpy()
+    def score(self, micro: MicroBatch, state: State, reset_every_window: bool = False) -> Scores:
+        """With `reset_every_window`, the memories forget all once a window, while softmax attention goes on."""
+        resets = None
+        if reset_every_window:
+            position = position_in_document(self.ranks.upload(micro.starts), state.position)
+            resets = position % self.model.window == 0
+        output = self.forward(micro, state, predict=scores_by_token, resets=resets)
+        assert output.loss is not None
+        loss, is_likeliest = output.loss.cpu().numpy()
+        return Scores(loss, is_likeliest, output.state)

@@ -6,6 +6,7 @@ import math
 from argparse import Namespace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
@@ -34,7 +35,8 @@ LONGEST_HELD_WHOLE = 4096  # a longer window, such as a trained model's whole co
 
 
 def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
-    saved, on_gpu = _same_on_all(options.model, ranks), ranks.device.type == "cuda"
+    saved = _same_on_all(options.model, options.trust_code, ranks)
+    on_gpu = ranks.device.type == "cuda"
     config = saved.model
     corpus = ranks.on_rank_zero(lambda: _checked_corpus(options, saved))
     tokenizer = corpus.load_tokenizer()
@@ -46,12 +48,13 @@ def evaluate_saved(options: Namespace, layout: Layout, ranks: Ranks) -> None:
     kernels = checked_kernels(name, config, dtype, options.chunk, ranks)
     model = assemble(config, saved.weight_of, Execution(kernels)).to(ranks.device, dtype)
 
-    def forward(micro: MicroBatch, state: State, **how: bool) -> Output:
+    def forward(micro: MicroBatch, state: State, **how: Any) -> Output:
         tokens, starts, targets = map(ranks.upload, micro)
         return model(tokens, starts, state, targets, **how)
 
     def zero_state() -> State:
-        return (State.zeros if held_whole else State.for_decoding)(config, layout.rows, dtype, ranks.device)
+        new_state = State.zeros if held_whole else State.for_decoding
+        return new_state(config, layout.rows, dtype, ranks.device)
 
     def publish(report: Report, table: str) -> None:
         if ranks.is_first:
@@ -105,10 +108,10 @@ def _distances(options: Namespace, window: int, tokenizer: Tokenizer, ranks: Ran
     return distances
 
 
-def _same_on_all(path: str, ranks: Ranks) -> Saved:
+def _same_on_all(path: str, trust_code: bool, ranks: Ranks) -> Saved:
     """A run that is still training may save between one rank's look and another's."""
-    checkpoint = ranks.on_rank_zero(lambda: find_model(path).checkpoint)
-    return find_model(str(checkpoint.path) if checkpoint else path)
+    checkpoint = ranks.on_rank_zero(lambda: find_model(path, trust_code).checkpoint)
+    return find_model(str(checkpoint.path) if checkpoint else path, trust_code)
 
 
 def _folder(given: Path | None, name: str) -> Path:

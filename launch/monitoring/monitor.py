@@ -13,10 +13,11 @@ from longcarry.launch.engine.engine import Engine
 from longcarry.launch.evaluation.report import evaluate
 from longcarry.launch.evaluation.scorer import Scorer
 from longcarry.launch.monitoring import throughput
-from longcarry.launch.monitoring.memory_health import vitals
+from longcarry.launch.monitoring.memory_health import memory_health
 from longcarry.launch.monitoring.samples import continuation
 from longcarry.launch.monitoring.sinks import Metrics
 from longcarry.launch.runtime.allocator import peak_memory
+from longcarry.model.flops import flops_per_token
 
 
 class Timing(NamedTuple):
@@ -46,7 +47,7 @@ class Monitor(NamedTuple):
         if self.metrics:
             self.metrics.log(step, values)
             if is_last and self.engine.frozen:
-                self.metrics.tell(vitals(values))
+                self.metrics.tell(memory_health(self.engine.config.model, values))
 
     def flush(self) -> None:
         if self.metrics:
@@ -62,7 +63,7 @@ class Monitor(NamedTuple):
         rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
         speed = {"tokens_per_s": rate, "data_wait_s": data_wait, "peak_memory_gib": memory / 2**30}
         if peak := throughput.peak_flops(config, ranks.device):
-            flops = throughput.flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
+            flops = flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
             speed["mfu"] = rate * flops / (peak * ranks.size)
         return speed
 

@@ -131,5 +131,7 @@ def _tag(name: str) -> str:
     """TensorBoard makes a section of what comes before the first slash."""
     if "/" in name:
         part, quantity, which = name.split("/", 2)
-        return f"{part}_{quantity}/{f'layer_{int(which):02d}' if part in ('dsrn', 'moda') else which}"
+        if part not in ("data", "val"):  # then it is a memory's name, and `which` is a layer
+            which = f"layer_{int(which):02d}"
+        return f"{part}_{quantity}/{which}"
     return f"speed/{name}" if name in SPEED else f"train/{name}"

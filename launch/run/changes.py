@@ -1,9 +1,10 @@
 """How a config differs from the run that a folder holds, and what each difference means for the run."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from longcarry.configs.load import differences
+from longcarry.configs.explain import differences
 from longcarry.configs.schema import Config
 from longcarry.data.loader.mixture import Mixture
 from longcarry.launch.checkpoint.format import Checkpoint
@@ -36,7 +37,7 @@ FREE = (
     "log",
 )
 # These paths may change as long as what they hold does not:
-BY_CONTENT = ("data.train", "model.init_from")
+BY_CONTENT = ("data.train", "model.init_from", "model.memories.*.file")
 # These can never change, as the checkpoint would not fit another value:
 FIXED = ("model", "optimizer.name", "checkpoint.branch_from")
 
@@ -64,8 +65,9 @@ def config_changes(then: Config, now: Config) -> Changes:
 def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
     """The reasons, if any, why the config cannot use the checkpoint's weights and moments."""
     record = checkpoint.record
-    then = record.model.model_dump(mode="json", exclude={"init_from"})
-    now = config.model.model_dump(mode="json", exclude={"init_from"})
+    paths: Any = {"init_from": True, "memories": {"__all__": {"file"}}}
+    then = record.model.model_dump(mode="json", exclude=paths)
+    now = config.model.model_dump(mode="json", exclude=paths)
     yield from _phrases("model", then, now)
     yield from _phrases("optimizer.name", record.optimizer, config.optimizer.name)
     old = tokenizer_of_checkpoint(checkpoint)
@@ -96,4 +98,4 @@ def _phrases(key: str, then: Any, now: Any) -> list[str]:
 
 
 def _is_under(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+    return any(fnmatchcase(key, section) or key.startswith(f"{section}.") for section in sections)

@@ -148,7 +148,7 @@ def _advice_on_undoing(config: Config) -> str:
     changes = config_changes(stored, config)
     has_other_paths = stored.data.train != config.data.train or stored.model.init_from != config.model.init_from
     if changes.fixed or changes.amendable or has_other_paths:
-        return f"train {path}"
+        return f"train {path} --trust-code" if stored.model.memories else f"train {path}"
     advice = f"undo the change to {path}, or to the files that it names"
     if config.model.init_from:
         return f"{advice}. With model.init_from moved away, a checkpoint resumes without it"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import torch
 from torch import nn
 
-from longcarry.model.decoder import MLP
+from longcarry.model.layer import MLP
 
 
 def use_fp8(model: nn.Module, device: torch.device) -> None:

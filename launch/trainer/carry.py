@@ -5,7 +5,7 @@ Each takes the state before the first chunk, adds to the step's gradient, and re
 
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ type Note = Callable[[Output], Tensor]
 class Passes(Protocol):
     """What the procedures need of `Engine`, which describes each."""
 
-    def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output: ...
+    def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output: ...
 
     def backward(self, loss: Tensor) -> None: ...
 
@@ -57,7 +57,7 @@ def exact(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) ->
     for cut in range(len(chunks)):
         if cut:
             with torch.no_grad():
-                state = engine.forward(chunks[cut - 1], state, with_head=False).state
+                state = engine.forward(chunks[cut - 1], state, predict=None).state
         for kept, x in zip(at_cuts.tensors().values(), state.tensors().values(), strict=True):
             kept[cut] = x
     # `later` is the gradient of the later chunks' loss with respect to the state that this chunk leaves. The last chunk

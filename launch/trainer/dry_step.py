@@ -9,6 +9,7 @@ from torch import Tensor
 from longcarry.data.loader.batches import MicroBatch, pack
 from longcarry.launch.engine.engine import Engine
 from longcarry.launch.trainer import carry
+from longcarry.model.head import scores_by_token
 from longcarry.model.weights import WeightOf
 
 
@@ -23,7 +24,7 @@ def start_engine(engine: Engine, weight_of: WeightOf, updates: Mapping[str, int]
     dry_step(engine)
     if engine.config.evaluates:
         with torch.no_grad():
-            engine.forward(filler(engine), engine.zero_state(), by_token=True)
+            engine.forward(filler(engine), engine.zero_state(), predict=scores_by_token)
     engine.set_updates(updates)
 
 

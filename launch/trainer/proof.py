@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +22,14 @@ from longcarry.data.loader.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.engine.engine import resemble_zero_3
-from longcarry.launch.optim.optimizer import learns
 from longcarry.launch.runtime.fp8 import use_fp8
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
 from longcarry.model.block import Execution
+from longcarry.model.claims import EMBEDDING, claims_of
 from longcarry.model.decoder import Output
+from longcarry.model.head import scores_by_token
 from longcarry.model.state import State
 from longcarry.model.weights import assemble, initial_weight
 
@@ -35,8 +37,6 @@ Named = dict[str, Tensor]
 
 TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2, "fp8": 0.25}
 FEW_VALUES = 16
-EMBEDDING = "embed_tokens.weight"
-WRITES_THE_STREAM = (EMBEDDING, "o_proj.weight", "down_proj.weight")
 INPUT_IDS = 256  # nothing that is compiled sees the embedding, so the proof's is small
 AFTER_A_CUT = 4  # tokens; over a whole chunk, the loss of a short-lived state would drown
 
@@ -91,10 +91,9 @@ def _errors(config: Config, execution: Execution, rows: int, ranks: Ranks, froze
 
 
 def shallow(model: ModelConfig) -> ModelConfig:
-    """One layer and one injector. The depth path has three graphs: for no source, for one, and for many."""
+    """One layer, and one injector of each memory. The depth path has three graphs: for 0, 1 and more earlier layers."""
     layers = min(3, model.num_hidden_layers) if model.has_depth_path else 1
-    dsrn = model.dsrn and model.dsrn.model_copy(update={"stride": layers})
-    return model.model_copy(update={"num_hidden_layers": layers, "dsrn": dsrn, "tie_word_embeddings": False})
+    return model.model_copy(update={"num_hidden_layers": layers, "tie_word_embeddings": False}).with_stride(layers)
 
 
 def _random_chunks(config: Config, rows: int) -> list[MicroBatch]:
@@ -124,27 +123,38 @@ class Trial:
         self.dtype = torch.float32 if is_reference else DTYPES[config.train.precision]
         self._state_gradients: list[Tensor] = []
         self._generator = torch.Generator(ranks.device).manual_seed(0)
-        self.model = assemble(shallow(config.model), self._random_weight, execution)
+        self._shallow = shallow(config.model)
+        self.model = assemble(self._shallow, self._random_weight, execution)
+        self._quieten_the_stream()
         if config.train.fp8 and not is_reference:
             use_fp8(self.model, ranks.device)
         if config.train.zero == 3 and not is_reference:
             resemble_zero_3(self.model)  # or training would compile anew, and need not get the code that was proved
+        claims = claims_of(self._shallow)
         for name, weight in self.model.named_parameters():
-            weight.requires_grad_(learns(name, frozen) or name == EMBEDDING)  # which shows the first layer's input's
+            # The embedding's gradient shows that of the first layer's input, so it is taken even when frozen.
+            weight.requires_grad_(claims[name].learns(frozen) or name == EMBEDDING)
 
     def _random_weight(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Under which every path matters, and which bf16 holds exactly. At the initial ones, DSRN is invisible."""
+        """A weight that bf16 holds exactly. The true initial ones would not do, since a new memory adds nothing."""
         size = (INPUT_IDS, shape[1]) if name == EMBEDDING else tuple(shape)
         weight = torch.randn(size, generator=self._generator, device=self.ranks.device)
-        if weight.ndim == 1:
-            weight = 0.2 * weight + initial_weight(self.config.model, 0, name, shape).to(weight.device)
+        if weight.ndim < 2:
+            weight = 0.2 * weight + initial_weight(self._shallow, 0, name, shape).to(weight.device)
         elif name != EMBEDDING:
             weight *= shape[1] ** -0.5
-        if name.endswith(WRITES_THE_STREAM):
-            weight *= 0.3  # clear of the surprise's clamp, where rounding alone would switch a gradient on or off
         return weight.bfloat16().to(self.dtype)
 
-    def forward(self, batch: MicroBatch, state: State, **options: bool) -> Output:
+    @torch.no_grad()
+    def _quieten_the_stream(self) -> None:
+        """Keep the residual stream clear of DSRN's clamp, where rounding alone would switch a gradient on or off."""
+        writers = [self.model.embed_tokens.weight]
+        for layer in self.model.layers:
+            writers += [layer.get_parameter("self_attn.o_proj.weight"), layer.get_parameter("mlp.down_proj.weight")]
+        for weight in writers:
+            weight.copy_((0.3 * weight.float()).bfloat16())
+
+    def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output:
         tokens, starts, targets = map(self.ranks.upload, batch)
         return self.model(tokens, starts, state, targets, **options)
 
@@ -186,7 +196,7 @@ class Trial:
             state = carry.PROCEDURES[self.config.train.carry](self, chunks, state, note)
             if self.config.evaluates:
                 with torch.no_grad():
-                    self.forward(chunks[-1], state, by_token=True)
+                    self.forward(chunks[-1], state, predict=scores_by_token)
         outputs = {"the loss": torch.stack(losses)}
         for number, stream in enumerate(streams, 1):
             outputs[f"the output of pass {number}"] = stream

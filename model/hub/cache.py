@@ -38,7 +38,8 @@ class StateCache(Cache):
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.state is not None and self.marks is not None:
-            self.state, self.marks = self.state.map(lambda x: x[indices]), self.marks[indices]
+            self.state = self.state.map(lambda tensor: tensor[indices])
+            self.marks = self.marks[indices]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -49,7 +50,7 @@ class StateCache(Cache):
     def starts(self, unmasked: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         """The starts [B, T] of the next chunk, and the marks after it.
 
-        Padding runs through the model as tokens do. A start clears what it left; nothing else can.
+        Padding runs through the model as tokens do, and only a start clears what it leaves in the state.
         """
         marks = unmasked.new_zeros(len(unmasked), 2) if self.marks is None else self.marks
         begun = torch.cat([marks[:, :1], unmasked], 1).cummax(1).values

@@ -30,6 +30,7 @@ class LongcarryConfig(PreTrainedConfig):
 class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
     config_class = LongcarryConfig
     base_model_prefix = "model"
+    trusts_stored_code = False  # the subclass in an export's modeling_longcarry.py does
     _tied_weights_keys: ClassVar[dict[str, str]] = {"model.lm_head.weight": "model.embed_tokens.weight"}
     _no_split_modules: ClassVar[list[str]] = ["Decoder"]
     # Assisted decoding takes tokens back, which recurrent state cannot.
@@ -37,12 +38,15 @@ class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: LongcarryConfig) -> None:
         super().__init__(config)
-        self.model = Decoder(model_of(config.to_dict(), config.name_or_path))
+        model = model_of(config.to_dict(), config.name_or_path)
+        if self.trusts_stored_code:
+            model.run_stored_code()
+        self.model = Decoder(model)
         self.post_init()
 
     @torch.no_grad()
     def initialize_weights(self) -> None:
-        """Ours, and only for weights that no file gave."""
+        """With longcarry's initial values, and only the weights that no file gave."""
         for name, weight in self.model.named_parameters():
             if not getattr(weight, "_is_hf_initialized", False):
                 weight.copy_(initial_weight(self.model.config, torch.initial_seed(), name, weight.shape))
@@ -50,7 +54,8 @@ class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
     @classmethod
     def from_pretrained(cls, *arguments: Any, **options: Any) -> Any:
         loaded = super().from_pretrained(*arguments, **options)
-        lay_out_for_decoding((loaded[0] if isinstance(loaded, tuple) else loaded).model)
+        causal_lm = loaded[0] if isinstance(loaded, tuple) else loaded  # a tuple under output_loading_info
+        lay_out_for_decoding(causal_lm.model)
         return loaded
 
     def train(self, mode: bool = True) -> Self:
@@ -63,7 +68,7 @@ class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
         super().save_pretrained(*arguments, **options)
 
     def _lay_out_by_rows(self) -> None:
-        """As optimizers and safetensors expect."""
+        """Undo `lay_out_for_decoding`, since optimizers and safetensors expect contiguous weights."""
         for weight in self.parameters():
             if not weight.is_contiguous():
                 weight.data = weight.data.contiguous()
@@ -80,33 +85,37 @@ class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
 
     @can_return_tuple
     def forward(
-        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, position_ids: Tensor | None = None,
-        past_key_values: Cache | None = None, labels: Tensor | None = None, use_cache: bool | None = None,
-        logits_to_keep: int | Tensor = 0, cache: Cache | None = None, **options: Any,
-    ) -> CausalLMOutputWithPast:  # fmt: skip
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Cache | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        cache: Cache | None = None,
+        **options: Any,
+    ) -> CausalLMOutputWithPast:
         """`cache` is transformers' newer name for `past_key_values`."""
-        if refused := [name for name in NOT_OFFERED if options.get(name) is not None and options[name] is not False]:
+        refused = [name for name in NOT_OFFERED if options.get(name) is not None and options[name] is not False]
+        if refused:
             raise ValueError(f"longcarry models do not offer {' or '.join(refused)}")
         if input_ids is None or input_ids.ndim != 2 or not input_ids.shape[1]:
             raise ValueError("input_ids must be [batch, tokens], with one token or more")
-        given = past_key_values if cache is None else cache
-        cache = StateCache() if given is None else given
-        if not isinstance(cache, StateCache):
-            raise ValueError(
-                f"a {type(cache).__name__} cannot hold recurrent state; pass none, or one that it returned"
-            )
-        if cache.batch_size not in (-1, len(input_ids)):
-            raise ValueError(f"the cache has {cache.batch_size} rows, and input_ids has {len(input_ids)}")
+        cache = _state_cache(past_key_values if cache is None else cache, rows=len(input_ids))
         unmasked = _unmasked(input_ids, attention_mask, cache.length)
         starts, marks = cache.starts(unmasked, position_ids)
 
         state = cache.state or State.for_decoding(self.model.config, len(input_ids), self.dtype, input_ids.device)
-        skipped = (
-            max(0, input_ids.shape[1] - logits_to_keep) if isinstance(logits_to_keep, int) and logits_to_keep else 0
-        )
+        skipped = 0  # the first tokens, whose logits are not wanted
+        if isinstance(logits_to_keep, int) and logits_to_keep:
+            skipped = max(0, input_ids.shape[1] - logits_to_keep)
         state = advance(self.model, input_ids[:, :skipped], starts[:, :skipped], state)
-        logits, _, cache.state, _ = self.model(input_ids[:, skipped:], starts[:, skipped:], state)
-        cache.length, cache.marks = cache.length + input_ids.shape[1], marks
+        output = self.model(input_ids[:, skipped:], starts[:, skipped:], state)
+        cache.state = output.state
+        cache.length += input_ids.shape[1]
+        cache.marks = marks
+        logits = output.logits
         if isinstance(logits_to_keep, Tensor):
             logits = logits[:, logits_to_keep]
 
@@ -116,6 +125,16 @@ class LongcarryForCausalLM(PreTrainedModel, GenerationMixin):
             labels = labels.masked_fill(~(unmasked & unmasked.roll(1, 1)), IGNORED)
             loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.config.vocab_size, **options)
         return CausalLMOutputWithPast(loss, logits, None if use_cache is False else cache)
+
+
+def _state_cache(given: Cache | None, rows: int) -> StateCache:
+    if given is None:
+        return StateCache()
+    if not isinstance(given, StateCache):
+        raise ValueError(f"a {type(given).__name__} cannot hold recurrent state; pass none, or one that it returned")
+    if given.batch_size not in (-1, rows):
+        raise ValueError(f"the cache has {given.batch_size} rows, and input_ids has {rows}")
+    return given
 
 
 def _unmasked(input_ids: Tensor, attention_mask: Tensor | None, before: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,11 @@ from safetensors.torch import save
 from longcarry.configs.output import filling
 from longcarry.configs.pretrained import EXPORT_VERSION, GENERATION, SIZES
 from longcarry.configs.schema import ModelConfig
+from longcarry.model.claims import HEAD
 from longcarry.model.hub.card import model_card
+from longcarry.model.hub.verify import verify_export
 from longcarry.model.hub.vocabulary import Vocabulary
-from longcarry.model.stored import HEAD, INDEX
+from longcarry.model.stored import INDEX
 from longcarry.model.weights import WeightOf, shapes_of
 
 CODE = Path(__file__).with_name("modeling_longcarry.py")
@@ -27,28 +28,44 @@ Files = Iterator[tuple[str, bytes]]
 
 def is_stock(model: ModelConfig) -> bool:
     """Whether transformers' own Qwen2 computes it."""
-    return not (model.has_memory or model.has_depth_path or model.softcap or model.sinks)
+    return not (model.has_memory or model.softcap or model.sinks)
 
 
 def write_export(
-    out: Path, model: ModelConfig, weight_of: WeightOf, vocabulary: Vocabulary | None, history: str,
-    dtype: torch.dtype = torch.float32, shard_bytes: int = SHARD_BYTES, stop_ids: Sequence[int] = (),
-) -> None:  # fmt: skip
-    """One shard of weights is in memory at a time. `history` is for the card. Text ends at the EOS and `stop_ids`."""
+    out: Path,
+    model: ModelConfig,
+    weight_of: WeightOf,
+    vocabulary: Vocabulary | None,
+    history: str,
+    dtype: torch.dtype = torch.float32,
+    shard_bytes: int = SHARD_BYTES,
+    stop_ids: Sequence[int] = (),
+) -> float:
+    """Returns the relative error of the logits that transformers gets from the files. If they differ, none is kept.
+
+    `history` is a sentence for the model card. Generated text ends at the EOS and at `stop_ids`.
+    """
     with filling(out, last="config.json") as draft:
-        weights = _weights(model, weight_of, dtype, shard_bytes)
-        for name, content in chain(weights, _the_rest(model, vocabulary, history, dtype, stop_ids)):
+        for name, content in _weight_files(model, weight_of, dtype, shard_bytes):
             (draft / name).write_bytes(content)
+        for name, content in _other_files(model, vocabulary, history, dtype, stop_ids):
+            (draft / name).write_bytes(content)
+        return verify_export(draft, model, weight_of, dtype, is_stock(model))
 
 
-def _weights(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_bytes: int) -> Files:
-    stock, own = is_stock(model), shapes_of(model)
+def _weight_files(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_bytes: int) -> Files:
+    stock = is_stock(model)
+    own_shapes = shapes_of(model)
     # Qwen2 always has the biases that Llama's shape lacks.
-    shapes = shapes_of(model.model_copy(update={"attention_bias": True})) if stock else own
-    names = {name if stock and name == HEAD else f"model.{name}": name for name in shapes}
+    shapes = shapes_of(model.model_copy(update={"attention_bias": True})) if stock else own_shapes
+    names = {}  # ours, by the key in the files
+    for name in shapes:
+        key = name if stock and name == HEAD else f"model.{name}"
+        names[key] = name
 
     def tensor(name: str) -> torch.Tensor:
-        return (weight_of(name, shapes[name]) if name in own else torch.zeros(shapes[name])).to(dtype).contiguous()
+        weight = weight_of(name, shapes[name]) if name in own_shapes else torch.zeros(shapes[name])
+        return weight.to(dtype).contiguous()
 
     split = split_state_dict_into_shards_factory(
         {key: shapes[name] for key, name in names.items()},
@@ -62,7 +79,7 @@ def _weights(model: ModelConfig, weight_of: WeightOf, dtype: torch.dtype, shard_
         yield INDEX, _json({"metadata": split.metadata, "weight_map": split.tensor_to_filename})
 
 
-def _the_rest(
+def _other_files(
     model: ModelConfig, vocabulary: Vocabulary | None, history: str, dtype: torch.dtype, stop_ids: Sequence[int]
 ) -> Files:
     stock = is_stock(model)
@@ -77,7 +94,8 @@ def _the_rest(
     yield GENERATION, _json({"bos_token_id": bos, "eos_token_id": stops or None, "pad_token_id": eos})
     yield "README.md", model_card(model, stock, history).encode()
     shared = {*SIZES, "num_key_value_heads", "rms_norm_eps", "tie_word_embeddings"}
-    config = _architecture(model) | model.model_dump(include=shared) | {
+    config = _architecture(model) | model.model_dump(include=shared)
+    config |= {
         "rope_theta": model.rope_theta,  # for tools that read transformers 4's name
         "rope_parameters": {"rope_type": "default", "rope_theta": model.rope_theta},
         "hidden_act": "silu",
@@ -85,7 +103,7 @@ def _the_rest(
         "eos_token_id": eos,
         "dtype": str(dtype).removeprefix("torch."),
         "longcarry": {"version": EXPORT_VERSION, "tokenizer": vocabulary and vocabulary.record},
-    }  # fmt: skip
+    }
     yield "config.json", _json(config)
 
 
@@ -100,11 +118,15 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
             "max_position_embeddings": max(QWEN2_CONTEXT, model.window),
         }
     classes = {"AutoConfig": "LongcarryConfig", "AutoModelForCausalLM": "LongcarryForCausalLM"}
+    own_keys = model.model_dump(mode="json", include={"attention_bias", "window", "sinks", "dsrn", "moda", "memories"})
+    for entry in own_keys["memories"].values():
+        entry["file"] = Path(entry["file"]).name  # an export names no folder of the machine that made it
     return {
         "model_type": "longcarry",
         "architectures": [classes["AutoModelForCausalLM"]],
         "auto_map": {auto: f"{CODE.stem}.{name}" for auto, name in classes.items()},
-    } | model.model_dump(mode="json", include={"attention_bias", "window", "sinks", "dsrn", "moda"})
+        **own_keys,
+    }
 
 
 def _json(fields: dict[str, Any]) -> bytes:

@@ -5,7 +5,8 @@ import pytest
 
 from longcarry.configs.data import command_line_source
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import all_keys, dump_config, load_config, recipe_names
+from longcarry.configs.explain import all_keys
+from longcarry.configs.load import dump_config, load_config, recipe_names
 from tests.support import ROOT
 
 

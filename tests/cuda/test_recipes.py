@@ -52,6 +52,7 @@ WITH_OPTIONS = [
     ),
     Case("wyrm", A100, 8, f"train.zero=2 {OFFLOAD}", covering=True),
     Case("qwen2-0.5b-dsrn", H100, 8, "train.micro_batch=auto"),
+    Case("qwen2-0.5b-dsrn", H100, 8, f"model.memories.gru.file=examples/min_gru.py model.dsrn=null {EXACT}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"train.fp8=true train.zero=3 {RECOMPUTE} {OFFLOAD} {SAMPLES}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"{OFFLOAD} optimizer.name=adamw"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"train.compile=false {EXACT}"),

@@ -8,7 +8,7 @@ from longcarry.configs.load import load_config
 from longcarry.launch import plan
 from longcarry.launch.cli import main
 from longcarry.model.decoder import Decoder
-from longcarry.model.dsrn import Injector
+from longcarry.model.memory import Injector
 from longcarry.model.moda import MoDA
 from tests.launch.ranks import on_ranks, train
 from tests.launch.test_engine import random_rows, started
@@ -63,16 +63,16 @@ def test_check_refuses_what_train_would(config_file, arguments, message):
         main(["check", str(config_file), *arguments])
 
 
-def sees_the_future(self, x, soft, *rest, itself=MoDA.forward):
-    return itself(self, x, soft + 1e-4 * soft.roll(-1, 1), *rest)
+def sees_the_future(self, soft, *rest, itself=MoDA.forward):
+    return itself(self, soft + 1e-4 * soft.roll(-1, 1), *rest)
 
 
-def ignores_starts(self, x, starts, h, c, itself=Injector.compute):
-    return itself(self, x, torch.zeros_like(starts), h, c)
+def ignores_starts(self, x, starts, state, itself=Injector.compute):
+    return itself(self, x, torch.zeros_like(starts), state)
 
 
-def forgets_at_cuts(self, x, starts, h, c, itself=Injector.compute):
-    return itself(self, x, starts, h, torch.zeros_like(c))
+def forgets_at_cuts(self, x, starts, state, itself=Injector.compute):
+    return itself(self, x, starts, state | {"c": torch.zeros_like(state["c"])})
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def poisoned_step(ranks, config):
     step_on(engine, rows, states)
     before = [flat(whole(engine, slot)) for slot in ("weight", "exp_avg", "exp_avg_sq")]
     if ranks.rank == 1:
-        states[0].layers[1].c[0, 0] = math.nan
+        states[0].layers[1].memories["c"][0, 0] = math.nan
     skipped, position = step_on(engine, rows, states), states[0].position.item()
     unchanged = all(map(torch.equal, before, (flat(whole(engine, s)) for s in ("weight", "exp_avg", "exp_avg_sq"))))
     return skipped["grad_norm"], unchanged, position, step_on(engine, rows, states)["grad_norm"], engine.updates

@@ -33,7 +33,7 @@ def gradients(ranks, config, weights, rows):
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
     take_step(engine, layout, batch, schedules_of(config), train_state := TrainState([engine.zero_state()]))
-    return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states[0].layers[1].c
+    return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states[0].layers[1].memories["c"]
 
 
 @pytest.mark.parametrize(
@@ -61,4 +61,4 @@ def test_eight_chunks_give_the_uncut_gradient(config_file, options):
     worst = max(relative_error(actual[name], weight.grad) for name, weight in model.named_parameters())
     print(f"worst error {worst:.1e}")
     assert worst < 1e-5 if config.train.carry == "exact" else worst > 0.1
-    assert relative_error(c, state.layers[1].c[:1]) < 1e-5
+    assert relative_error(c, state.layers[1].memories["c"][:1]) < 1e-5

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import all_keys, load_config
+from longcarry.configs.explain import all_keys
+from longcarry.configs.load import load_config
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
 from longcarry.launch.checkpoint import format as checkpoint_format

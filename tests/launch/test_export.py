@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from longcarry.configs.errors import UserError
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES, load_tokenizer
 from longcarry.kernels.checks import relative_error
@@ -204,3 +205,13 @@ def test_shards_that_a_source_cannot_read_are_refused_before_training(config_fil
     with pytest.raises(SystemExit, match="the tokenizer bytes, which is not that of"):
         main(["check", *arguments])
     assert "the tokenizer bytes, which is not that of" in command(1, "train", *arguments).output
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({}, "weights do not fit its config"), ({"dsrn": None, "moda": None}, "logits differ")]
+)
+def test_an_export_that_loses_a_memory_or_the_sinks_is_not_kept(tmp_path, monkeypatch, changes, message):
+    monkeypatch.setattr("longcarry.model.hub.export.is_stock", lambda model: True)
+    with pytest.raises(UserError, match=message):
+        export(lively(shape(vocab_size=264, **changes)), tmp_path / "out")
+    assert list((tmp_path / "out").iterdir()) == []

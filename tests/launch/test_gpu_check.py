@@ -13,7 +13,7 @@ def train_with_a_wrong_gradient_under_zero_3(arguments):
 
     from longcarry.launch.cli import main
     from longcarry.launch.trainer import job
-    from longcarry.model.dsrn import Injector
+    from longcarry.model.memory import Injector
 
     def wrong(injector, x, *rest, right=Injector.compute):
         return right(injector, x.detach() + 1.5 * (x - x.detach()), *rest)

@@ -7,9 +7,10 @@ import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.monitoring.memory_health import vitals
+from longcarry.launch.monitoring.memory_health import memory_health
 from longcarry.launch.optim.schedule import learning_rates, schedules_of
-from longcarry.model.weights import initial_weight, part_of
+from longcarry.model.claims import claims_of
+from longcarry.model.weights import initial_weight
 from tests.launch.plain import saved_tensors
 from tests.launch.ranks import column, metrics, train, try_to_train
 
@@ -26,7 +27,7 @@ def test_in_bf16_the_backbone_keeps_every_bit_and_a_restart_on_either_side_is_ex
     for step in (3, 4):
         weights = {name: x for (name, slot), x in saved_tensors(tmp_path / "run", step).items() if slot == "weight"}
         still = {name for name, x in weights.items() if torch.equal(x, initial_weight(model, 0, name, x.shape))}
-        assert still == {name for name in weights if part_of(name) == "backbone" and step == 3}
+        assert still == {name for name in weights if claims_of(model)[name].owner == "backbone" and step == 3}
     for step in (2, 4) if zero == 1 else (2,):
         copy = shutil.copytree(tmp_path / "run", tmp_path / f"from-{step}")
         for later in (path for path in copy.glob("checkpoints/*") if path.name > f"step-{step:08d}"):
@@ -44,7 +45,8 @@ def test_each_group_has_its_own_rate_and_warm_up():
 
 def test_a_memory_that_is_not_alive_is_named():
     values = {"h_norm": 1, "c_norm": 2, "half_life": 0.5, "read_out": 0}
-    (line,) = vitals({f"dsrn/{name}/7": value for name, value in values.items()})
+    model = load_config("small", ["model.dsrn.stride=8", "model.moda=null"]).model
+    (line,) = memory_health(model, {f"dsrn/{name}/7": value for name, value in values.items()})
     assert line.startswith("memory after layer 7") and line.endswith("NOT ALIVE: it forgets at once, it is not read")
 
 

@@ -74,7 +74,7 @@ def test_the_window_is_seldom_copied_and_memory_stays_bounded():
     state, storages = decoding_state(model), []
     for token, start in zip(*(x.split(1, 1) for x in packed([400])), strict=True):
         state = model(token, start, state).state
-        storages.append(state.layers[0].keys.untyped_storage())
+        storages.append(state.layers[0].cache.keys.untyped_storage())
     assert sum(one.data_ptr() != following.data_ptr() for one, following in pairwise(storages)) <= 400 // 64
     assert storages[0].nbytes() < max(storage.nbytes() for storage in storages) <= (100 + 64) * 16 * 4
 

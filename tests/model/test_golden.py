@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from longcarry.kernels.checks import relative_error
 from longcarry.model.attention import Attention
 from longcarry.model.block import Execution
-from longcarry.model.dsrn import Injector
+from longcarry.model.dsrn import DSRNInjector
 from longcarry.model.positions import locate
 from longcarry.model.state import State
 from tests.support import BACKENDS, DEVICE, ROOT, each_attention, each_backend, shape
@@ -38,8 +38,9 @@ def assert_golden(file, layer, run):
 
 @each_backend
 def test_dsrn(backend):
-    layer = Injector(32, 16, Execution(BACKENDS[backend]))
-    assert_golden("dsrn", layer, lambda x, starts, _: layer(x, starts, x.new_zeros(1, 32), x.new_zeros(1, 16))[0])
+    layer = DSRNInjector(32, 16, Execution(BACKENDS[backend]))
+    state = {"h": torch.zeros(1, 32, device=DEVICE), "c": torch.zeros(1, 16, device=DEVICE)}
+    assert_golden("dsrn", layer, lambda x, starts, _: layer(x, starts, state)[0])
 
 
 @each_attention
@@ -48,10 +49,12 @@ def test_dsrn(backend):
 def test_moda(backend, file, softcap, merged):
     heads = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = shape(**heads, window=128, sinks=0, moda={"depth_kv_heads": 2, "softcap": softcap})
-    layer, state = Attention(config, BACKENDS[backend], True, merged), State.zeros(config, 1, device=DEVICE)
+    layer = Attention(config, BACKENDS[backend], True, merged)
+    state = State.zeros(config, 1, device=DEVICE)
+    cache, memories = state.layers[0]
 
     def run(x, starts, golden):
-        at = locate(starts, state.position, config, BACKENDS[backend], torch.float32)
-        return layer(x, at, state.layers[0], golden["sources"].transpose(0, 1)[:, None])[0]
+        positions = locate(starts, state.position, config, BACKENDS[backend], torch.float32)
+        return layer(x, positions, cache, memories["sums"], golden["sources"].transpose(0, 1)[:, None])[0]
 
     assert_golden(file, layer, run)

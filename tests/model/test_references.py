@@ -25,7 +25,7 @@ def test_with_both_switches_off_it_is_qwen2(backend, tied):
     heads = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = shape(**heads, window=128, dsrn=None, moda=None, tie_word_embeddings=tied, rope_theta=1e6)
     model = lively(config, backend)
-    shared = config.model_dump(exclude={"window", "sinks", "dsrn", "moda", "attention_bias", "rope_theta"})
+    shared = config.model_dump(exclude={"window", "sinks", "dsrn", "moda", "memories", "attention_bias", "rope_theta"})
     qwen2 = Qwen2ForCausalLM(Qwen2Config(**shared, rope_parameters={"rope_type": "default", "rope_theta": 1e6}))
     qwen2.load_state_dict({("" if "lm_head" in name else "model.") + name: w for name, w in model.state_dict().items()})
     tokens, starts = packed([128])

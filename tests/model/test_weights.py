@@ -7,7 +7,7 @@ from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
 from longcarry.model.audit import logits_in_chunks
 from longcarry.model.decoder import Decoder
-from longcarry.model.weights import initialise, part_of
+from longcarry.model.weights import initialise, parameters_by_part
 from tests.support import BACKENDS, DEVICE, lively, packed, shape, zero_state
 
 
@@ -66,12 +66,10 @@ def test_statistics_describe_the_memory_and_the_blends():
     assert measured["moda/depth_blend/2"] == pytest.approx(1 / (1 + math.e**2), rel=0.1)
     assert "moda/depth_blend/0" not in measured
     one = model(*packed([1]), zero_state(model))
-    assert one.statistics["dsrn/h_norm/1"].item() == pytest.approx(one.state.layers[1].h.norm().item())
-    assert one.statistics["dsrn/c_norm/1"].item() == pytest.approx(one.state.layers[1].c.norm().item())
+    assert one.statistics["dsrn/h_norm/1"].item() == pytest.approx(one.state.layers[1].memories["h"].norm().item())
+    assert one.statistics["dsrn/c_norm/1"].item() == pytest.approx(one.state.layers[1].memories["c"].norm().item())
 
 
 @pytest.mark.parametrize(("recipe", "size"), [("qwen2-0.5b-dsrn-moda", 494_032_768), ("qwen2-7b-dsrn", 7_615_616_512)])
 def test_the_qwen2_recipes_have_qwen2s_size(recipe, size):
-    with torch.device("meta"):
-        model = Decoder(load_config(recipe, ["data.train=unused"]).model)
-    assert sum(weight.numel() for name, weight in model.named_parameters() if part_of(name) == "backbone") == size
+    assert parameters_by_part(load_config(recipe, ["data.train=unused"]).model)["backbone"] == size
