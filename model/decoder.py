@@ -111,13 +111,13 @@ class Decoder(nn.Module):
         x, cache, sums, measured = self.layers[index](x, positions, state.cache, state.memories.get(SUMS), earlier)
         statistics |= _labelled(measured, "moda", index)
         memories = state.memories if sums is None else state.memories | {SUMS: sums}
-        return x, LayerState(cache, memories)
+        return x, LayerState.of(cache, memories)
 
     def _injectors(
         self, index: int, x: Tensor, positions: Positions, state: LayerState, statistics: Statistics
     ) -> tuple[Tensor, LayerState]:
         """Runs the injectors that follow one layer, and adds what they measure to `statistics`."""
-        memories = dict(state.memories)
+        memories = state.memories
         for memory in self._injected:
             if index not in memory.layers():
                 continue
@@ -125,7 +125,7 @@ class Decoder(nn.Module):
             x, after, measured = self.injectors[memory.injector_key(index)](x, positions.resets, before)
             memories |= {memory.state_key(name): tensor for name, tensor in after.items()}
             statistics |= _labelled(measured, memory.name, index)
-        return x, LayerState(state.cache, memories)
+        return x, LayerState.of(state.cache, memories)
 
 
 def _labelled(measured: Statistics, memory: str, layer: int) -> Statistics:

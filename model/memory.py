@@ -93,7 +93,8 @@ class Injector(Block, ABC):
         """
 
     def compute(self, x: Tensor, starts: Tensor, state: MemoryState) -> tuple[Tensor, MemoryState, Statistics]:
-        read, next_state, statistics = self.mix(x, starts, state)
+        # A copy, since `mix` may assign to it, and activation checkpointing calls this again with the same dictionary.
+        read, next_state, statistics = self.mix(x, starts, dict(state))
         if self.training:
             read_out = sample(read).norm(dim=-1) / sample(x).norm(dim=-1)
             statistics = statistics | {"read_out": read_out.mean(1)}

@@ -16,7 +16,17 @@ from longcarry.model.window import KVCache, WindowCache
 
 class LayerState(NamedTuple):
     cache: KVCache
-    memories: MemoryState  # of the memories in and after the layer, under their `state_key`
+    # Not a dictionary, since ZeRO-3's hooks replace the tensors of any dictionary that they meet, in place.
+    memory_items: tuple[tuple[str, Tensor], ...]
+
+    @classmethod
+    def of(cls, cache: KVCache, memories: MemoryState) -> Self:
+        return cls(cache, tuple(memories.items()))
+
+    @property
+    def memories(self) -> MemoryState:
+        """The state of the memories in and after the layer, each tensor under its `Memory.state_key`."""
+        return dict(self.memory_items)
 
 
 class State(NamedTuple):
@@ -30,7 +40,7 @@ class State(NamedTuple):
         """The state before a document's start. `dtype` is that of the model's weights."""
         layers = []
         for memories in _zero_memories(model, rows, dtype, device):
-            layers.append(LayerState(_zero_cache(model, model.window, rows, dtype, device), memories))
+            layers.append(LayerState.of(_zero_cache(model, model.window, rows, dtype, device), memories))
         return cls(torch.zeros(rows, dtype=torch.int64, device=device), tuple(layers))
 
     @classmethod
@@ -44,7 +54,7 @@ class State(NamedTuple):
         layers = []
         for memories in _zero_memories(model, rows, dtype, device):
             cache = DecodingCache(_zero_cache(model, 0, rows, dtype, device), KVBuffer())
-            layers.append(LayerState(cache, memories))
+            layers.append(LayerState.of(cache, memories))
         return cls(torch.zeros(rows, dtype=torch.int64, device=device), tuple(layers))
 
     def tensors(self) -> dict[str, Tensor]:
@@ -61,7 +71,7 @@ class State(NamedTuple):
         for layer in self.layers:
             cache = layer.cache.map(function)
             memories = {name: function(tensor) for name, tensor in layer.memories.items()}
-            layers.append(LayerState(cache, memories))
+            layers.append(LayerState.of(cache, memories))
         return State(position, tuple(layers))
 
     def without_non_finite_rows(self) -> "State":
@@ -81,7 +91,7 @@ class State(NamedTuple):
         layers = []
         for layer in self.layers:
             assert isinstance(layer.cache, WindowCache)
-            layers.append(LayerState(layer.cache.filled(position), layer.memories))
+            layers.append(LayerState.of(layer.cache.filled(position), layer.memories))
         tensors = State(self.position, tuple(layers)).tensors()
         return {name: tensor[row] for name, tensor in tensors.items()}
 

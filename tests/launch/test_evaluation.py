@@ -45,7 +45,7 @@ def logits_of(model, document, forgetful=False):
     state, logits, tokens = State.zeros(model.config, 1), [], torch.tensor(document.astype(int))[None]
     for begin in range(0, len(document), model.config.window):
         if forgetful:
-            cleared = (one._replace(memories={key: 0 * x for key, x in one.memories.items()}) for one in state.layers)
+            cleared = (one.of(one.cache, {key: 0 * x for key, x in one.memories.items()}) for one in state.layers)
             state = state._replace(layers=tuple(cleared))
         part = tokens[:, begin : begin + model.config.window]
         output = model(part, begin + torch.arange(part.shape[1])[None] == 0, state)

@@ -51,10 +51,12 @@ def test_moda(backend, file, softcap, merged):
     config = shape(**heads, window=128, sinks=0, moda={"depth_kv_heads": 2, "softcap": softcap})
     layer = Attention(config, BACKENDS[backend], True, merged)
     state = State.zeros(config, 1, device=DEVICE)
-    cache, memories = state.layers[0]
+    carried = state.layers[0]
 
     def run(x, starts, golden):
         positions = locate(starts, state.position, config, BACKENDS[backend], torch.float32)
-        return layer(x, positions, cache, memories["sums"], golden["sources"].transpose(0, 1)[:, None])[0]
+        return layer(x, positions, carried.cache, carried.memories["sums"], golden["sources"].transpose(0, 1)[:, None])[
+            0
+        ]
 
     assert_golden(file, layer, run)
