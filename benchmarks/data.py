@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from functools import partial
@@ -22,11 +22,11 @@ import numpy as np
 from longcarry.configs.data import DataConfig, Source
 from longcarry.data.files.listing import find_files
 from longcarry.data.loader.batches import batches
-from longcarry.data.loader.lanes import Cursor, SourceCursor
+from longcarry.data.loader.lanes import Cursor
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture
+from longcarry.data.loader.source_reader import SourceCursor
 from longcarry.data.prepare.documents import read_documents
-from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.manifest import Manifest
 from longcarry.data.shards.sources import open_source
 from longcarry.data.shards.writer import write_shards
@@ -34,7 +34,9 @@ from longcarry.data.tokenizer import BYTES, SPEC, load_tokenizer
 
 LONGCARRY = Path(sys.executable).with_name("longcarry")
 DATA = DataConfig(train="-", lanes=8, chunk=8192)
-DOCUMENT_TOKENS, DOCUMENT_CHARACTERS, CORES = 665, 2700, len(os.sched_getaffinity(0))
+DOCUMENT_TOKENS = 665
+DOCUMENT_CHARACTERS = 2700
+CORES = len(os.sched_getaffinity(0))
 
 DATATROVE = """
 import os, sys
@@ -64,43 +66,58 @@ def seconds(function: Callable[[], object], clock: Callable[[], float] = time.pe
 
 
 def medians(rounds: int, *timers: Callable[[], float]) -> list[float]:
-    """Interleaved, so that a busy machine slows all alike."""
-    return [statistics.median(column) for column in zip(*([t() for t in timers] for _ in range(rounds)), strict=True)]
+    """Run the timers in turn, so that a busy machine slows them all alike, and return the median of each."""
+    times: list[list[float]] = [[] for _ in timers]
+    for _ in range(rounds):
+        for timer, taken in zip(timers, times, strict=True):
+            taken.append(timer())
+    return [statistics.median(taken) for taken in times]
 
 
 def show(what: str, figure: str, ratio: float | None = None) -> None:
-    print(f"{what:<58}{figure:>20}{'' if ratio is None else f'{ratio:.2f}':>8}", flush=True)
+    shown_ratio = "" if ratio is None else f"{ratio:.2f}"
+    print(f"{what:<58}{figure:>20}{shown_ratio:>8}", flush=True)
 
 
 def token_shards(folder: Path, documents: int) -> Path:
-    ids, lengths = np.arange(2**16) % 256, np.random.default_rng(0).geometric(1 / DOCUMENT_TOKENS, documents)
+    ids = np.arange(2**16) % 256
+    lengths = np.random.default_rng(0).geometric(1 / DOCUMENT_TOKENS, documents)
     write_shards((ids[:length] for length in lengths), folder, BYTES, shard_tokens=2_000_000)
     return folder
 
 
 def read(folder: Path, steps: int, cursors: dict[int, Cursor] | None = None) -> None:
     corpus = open_source(Source(path=str(folder)), DATA.lanes, BYTES.name)
-    for _ in islice(
-        batches(Mixture.of(corpus), DATA, 0, assign_lanes(DATA.lanes, DATA.lanes, 0, 1), cursors or {}), steps
-    ):
+    layout = assign_lanes(DATA.lanes, micro_batch=DATA.lanes, rank=0, ranks=1)
+    loader = batches(Mixture.of(corpus), DATA, 0, layout, cursors or {})
+    for _ in islice(loader, steps):
         pass
 
 
-def reading(folder: Path, foreign: Path) -> None:
+def read_epoch(folder: Path) -> None:
+    read(folder, Manifest.read(folder).tokens // DATA.tokens_per_step)
+
+
+def decode_with_webdataset(tars: list[Path]) -> None:
     import webdataset
 
+    for _ in webdataset.WebDataset(list(map(str, tars)), shardshuffle=False).decode():
+        pass
+
+
+def reading(folder: Path, external: Path) -> None:
     manifest = Manifest.read(folder)
-    tars, steps = [folder / shard.file for shard in manifest.shards], manifest.tokens // DATA.tokens_per_step
-    foreign.mkdir()
+    tars = [folder / shard.file for shard in manifest.shards]
+    steps = manifest.tokens // DATA.tokens_per_step
+    external.mkdir()
     for tar in tars:
-        (foreign / tar.name).hardlink_to(tar)
-    read(foreign, 1)  # which indexes them
+        (external / tar.name).hardlink_to(tar)
+    read(external, 1)  # this indexes them
+    decode_with_webdataset(tars[:1])  # and this imports torch, so that neither is timed
     readers = {
-        "webdataset, decoding": lambda: sum(
-            1 for _ in webdataset.WebDataset(list(map(str, tars)), shardshuffle=False).decode()
-        ),
+        "webdataset, decoding": partial(decode_with_webdataset, tars),
         "lanes: shuffled, checked and packed": partial(read, folder, steps),
-        "the same tars as another tool's, without their manifest": partial(read, foreign, steps),
+        "the same tars as another tool's, without their manifest": partial(read, external, steps),
     }
     times = medians(3, *(partial(seconds, reader, time.process_time) for reader in readers.values()))
     for what, taken in zip(readers, times, strict=True):
@@ -109,17 +126,18 @@ def reading(folder: Path, foreign: Path) -> None:
 
 def resuming(folder: Path) -> None:
     late = dict.fromkeys(range(DATA.lanes), (SourceCursor(span=10**7, document=3, taken=10**7 * 2**15),))
-    first, later = medians(9, *(partial(seconds, partial(read, folder, 1, cursors)) for cursors in ({}, late)))
+    read_first = partial(read, folder, 1)
+    read_later = partial(read, folder, 1, late)
+    first, later = medians(9, partial(seconds, read_first), partial(seconds, read_later))
     show("opening the shards and reading step 1", f"{first * 1000:.1f} ms")
     show("the same, resuming after 40 million steps", f"{later * 1000:.1f} ms", later / first)
 
 
 def _peak(function: Callable[[], object]) -> float:
     function()
-    return (
-        next(int(line.split()[1]) for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
-        / 1024
-    )
+    status = Path("/proc/self/status").read_text()
+    kibibytes = status.partition("VmHWM:")[2].split()[0]
+    return int(kibibytes) / 1024
 
 
 def peak_mib(function: Callable[[], object]) -> float:
@@ -135,31 +153,33 @@ def shard_here(text: Path, out: Path, tokenizer: object) -> None:
 
 
 def memory(small: Path, large: Path, texts: Path, scratch: Path) -> None:
-    epochs = [
-        partial(read, folder, Corpus(folder, 1).manifest.tokens // DATA.tokens_per_step) for folder in (small, large)
-    ]
-    (tenfold := scratch / "tenfold.jsonl").write_bytes(10 * (texts / "0.jsonl").read_bytes())
+    epochs = [partial(read_epoch, folder) for folder in (small, large)]
+    tenfold = scratch / "tenfold.jsonl"
+    tenfold.write_bytes(10 * (texts / "0.jsonl").read_bytes())
     sharding = [partial(shard_here, file, scratch / file.stem, "bytes") for file in (texts / "0.jsonl", tenfold)]
     for what, functions in (("reading an epoch", epochs), ("sharding", sharding)):
         once, ten_times = map(peak_mib, functions)
         show(f"peak memory, {what}", f"{once:,.0f} MiB")
         show("the same, of ten times the corpus", f"{ten_times:,.0f} MiB", ten_times / once)
-    (book := scratch / "book.txt").write_text("a long document. " * (10**8 // 17))
-    show(
-        "peak memory, sharding one document of 100 MB",
-        f"{peak_mib(partial(shard_here, book, scratch / 'book', 'bytes')):,.0f} MiB",
-    )
-    show("peak memory, 8 lanes in that document", f"{peak_mib(partial(read, scratch / 'book', 200)):,.0f} MiB")
+    book = scratch / "book.txt"
+    book.write_text("a long document. " * (10**8 // 17))
+    sharding_peak = peak_mib(partial(shard_here, book, scratch / "book", "bytes"))
+    show("peak memory, sharding one document of 100 MB", f"{sharding_peak:,.0f} MiB")
+    reading_peak = peak_mib(partial(read, scratch / "book", 200))
+    show("peak memory, 8 lanes in that document", f"{reading_peak:,.0f} MiB")
 
 
-def write_texts(folder: Path, source: str, megabytes: int) -> Path:
-    """Web-sized documents cut from real text, which is repeated if it is too short, in one file a core."""
-    texts = (text for file in find_files([source]) for text in read_documents(Path(file.path)))
-    pieces = (text[at : at + DOCUMENT_CHARACTERS] for text in texts for at in range(0, len(text), DOCUMENT_CHARACTERS))
-    lines, count = (
-        cycle(json.dumps({"text": piece}) + "\n" for piece in pieces),
-        megabytes * 10**6 // DOCUMENT_CHARACTERS,
-    )
+def cut_into_documents(pattern: str) -> Iterator[str]:
+    for file in find_files([pattern]):
+        for text in read_documents(Path(file.path)):
+            for begin in range(0, len(text), DOCUMENT_CHARACTERS):
+                yield text[begin : begin + DOCUMENT_CHARACTERS]
+
+
+def write_texts(folder: Path, pattern: str, megabytes: int) -> Path:
+    """Cut real text into documents as long as web pages, and write one file for each core. Short text is repeated."""
+    lines = cycle(json.dumps({"text": text}) + "\n" for text in cut_into_documents(pattern))
+    count = megabytes * 10**6 // DOCUMENT_CHARACTERS
     folder.mkdir()
     for number in range(CORES):
         (folder / f"{number}.jsonl").write_text("".join(islice(lines, count)))
@@ -167,7 +187,7 @@ def write_texts(folder: Path, source: str, megabytes: int) -> Path:
 
 
 def timed(*command: object) -> tuple[float, float]:
-    """Seconds on the clock and of CPU time: as the command prints them, or else those of all of it."""
+    """Return the elapsed seconds and the CPU seconds that the command prints, or else those of the whole command."""
     before = os.times()
     output = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True).stdout
     *_, user, system, elapsed = np.subtract(os.times(), before)
@@ -175,9 +195,11 @@ def timed(*command: object) -> tuple[float, float]:
 
 
 def sharding(texts: Path, scratch: Path, name: str, datatrove: str | None, rounds: int) -> None:
-    (spec := scratch / SPEC).write_bytes(load_tokenizer(name).files[SPEC])
+    spec = scratch / SPEC
+    spec.write_bytes(load_tokenizer(name).files[SPEC])
     times: dict[str, list[tuple[float, float]]] = {}
-    for out in (scratch / f"out-{number}" for number in range(rounds)):
+    for number in range(rounds):
+        out = scratch / f"out-{number}"
         commands: dict[str, list[object]] = {
             "the tokenizer's batches, without start-up": [sys.executable, "-c", BATCHES, texts, spec],
             "longcarry shard, the whole command": [LONGCARRY, "shard", texts, "--tokenizer", scratch, "--out", out],
@@ -186,7 +208,8 @@ def sharding(texts: Path, scratch: Path, name: str, datatrove: str | None, round
             commands["datatrove, a task a core"] = [datatrove, "-c", DATATROVE, texts, spec, f"{out}-peer", CORES]
         for what, command in commands.items():
             times.setdefault(what, []).append(timed(*command))
-    tokens, middles = Manifest.read(out).tokens, np.median(list(times.values()), axis=1)
+    tokens = Manifest.read(out).tokens
+    middles = np.median(list(times.values()), axis=1)
     for column, clock in enumerate(("", "; CPU time")):
         for what, taken in zip(times, middles[:, column], strict=True):
             show(what + clock, f"{tokens / taken:,.0f} tokens/s", middles[0, column] / taken)
@@ -204,9 +227,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         os.environ["LONGCARRY_CACHE"] = str(scratch / "cache")
-        small, large = token_shards(scratch / "small", 15_000), token_shards(scratch / "large", 150_000)
+        small = token_shards(scratch / "small", 15_000)
+        large = token_shards(scratch / "large", 150_000)
         texts = write_texts(scratch / "texts", options.text, options.megabytes)
-        reading(small, scratch / "foreign")
+        reading(small, scratch / "external")
         resuming(large)
         memory(small, large, texts, scratch)
         sharding(texts, scratch, options.tokenizer, options.datatrove, options.rounds)

@@ -24,7 +24,7 @@ from longcarry.launch.cli import main as longcarry
 
 
 def write_formats(lines: Path, folder: Path) -> list[Path]:
-    """The documents of a JSON Lines file, in every other format."""
+    """Write the documents of a JSON Lines file in every other format."""
     content = lines.read_bytes()
     rows = [json.loads(line) for line in content.splitlines()]
     (folder / "a.jsonl.zst").write_bytes(zstd.compress(content))
@@ -53,7 +53,7 @@ def write_formats(lines: Path, folder: Path) -> list[Path]:
 
 
 def shard(file: Path, out: Path) -> None:
-    """As bytes and in one process, so that no tokenizer hides the time that reading takes."""
+    """Shard as bytes and in one process, so that no tokenizer hides the time that reading takes."""
     with redirect_stdout(None):
         longcarry(["shard", str(file), f"--out={out}", "--tokenizer=bytes", "--workers=1"])
     shutil.rmtree(out)

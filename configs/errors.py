@@ -1,2 +1,2 @@
 class UserError(Exception):
-    """A fault that the user can mend. The command line shows the message and no traceback."""
+    """An error that the user can put right. The command line shows the message and no traceback."""

@@ -1,1 +1,1 @@
-"""From users' files to micro-batches. Imports run one way: prepare, loader, shards, formats, tokenizer, files."""
+"""From users' files to micro-batches. Imports run one way: prepare, loader, shards, formats and tokenizer, files."""

@@ -1,8 +1,8 @@
-"""Pack lanes into micro-batches, a step ahead of training."""
+"""Cut the lanes into micro-batches, one step ahead of training."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,11 @@ from longcarry.data.loader.mixture import Mixture
 
 
 class MicroBatch(NamedTuple):
-    """Three [rows, chunk] arrays."""
+    """Three arrays of the shape [rows, chunk], where `chunk` is the sequence length."""
 
     tokens: np.ndarray
-    starts: np.ndarray
-    targets: np.ndarray
+    starts: np.ndarray  # True at a document boundary, before which the model's state is reset
+    targets: np.ndarray  # the next token, or MASKED
 
 
 class Batch(NamedTuple):
@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
 
 def pack(lanes: Sequence[Lane], rows: int, chunk: int) -> MicroBatch:
-    """The next chunk of each lane. The rest is filler: one-token documents, the cheapest kind, with no target."""
+    """Read the next chunk of each lane. Spare rows hold one-token documents, the cheapest kind, with no target."""
     shape = (rows, chunk)
     batch = MicroBatch(np.zeros(shape, np.int64), np.ones(shape, np.bool_), np.full(shape, MASKED, np.int64))
     for row, lane in enumerate(lanes):
@@ -40,15 +40,21 @@ def pack(lanes: Sequence[Lane], rows: int, chunk: int) -> MicroBatch:
 def batches(
     mixture: Mixture, data: DataConfig, seed: int, layout: Layout, cursors: Mapping[int, Cursor], step: int = 0
 ) -> Iterator[Batch]:
-    """The steps after `step`, without end. A background thread reads the next while the caller trains on this one."""
-    groups = [[Lane(mixture, lane, data.lanes, seed, cursors.get(lane)) for lane in group] for group in layout.groups]
+    """Yield the steps after `step`, without end. A thread reads the next step while the caller trains on this one."""
+    lanes = {}
+    for number in chain.from_iterable(layout.groups):
+        lanes[number] = Lane(mixture, number, data.lanes, seed, cursors.get(number))
 
     def read(step: int) -> Batch:
-        packed = [[pack(group, layout.rows, data.chunk) for _ in range(data.chunks_at(step))] for group in groups]
-        return Batch(packed, {lane.lane: lane.cursor for group in groups for lane in group})
+        groups = []
+        for numbers in layout.groups:
+            group = [lanes[number] for number in numbers]
+            groups.append([pack(group, layout.rows, data.chunk) for _ in range(data.chunks_at(step))])
+        return Batch(groups, {number: lane.cursor for number, lane in lanes.items()})
 
-    with ThreadPoolExecutor(1, "prefetch") as reader:
-        ahead = reader.submit(read, step + 1)
-        for following in count(step + 2):
-            batch, ahead = ahead.result(), reader.submit(read, following)
+    with ThreadPoolExecutor(1, "prefetch") as prefetcher:
+        pending = prefetcher.submit(read, step + 1)
+        for next_step in count(step + 2):
+            batch = pending.result()
+            pending = prefetcher.submit(read, next_step)
             yield batch

@@ -1,104 +1,25 @@
-"""A lane: documents laid end to end, each closed by one EOS."""
+"""A lane is one row of the global batch, which persists from step to step.
+
+This is where documents are packed: a lane lays them end to end, each closed by one EOS, with no padding.
+"""
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count
-from typing import NamedTuple
 
 import numpy as np
 
-from longcarry.data.files.remote import CONNECTIONS
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.mixture_schedule import MixtureSchedule
 from longcarry.data.loader.samplers import RoundRobinSampler, Sampler, for_evaluation, for_training
-from longcarry.data.shards.corpus import Corpus, Span
+from longcarry.data.loader.source_reader import Excerpt, SourceCursor, SourceReader
 from longcarry.data.shards.long_documents import Document
 
-MASKED = -100
+MASKED = -100  # the target of a token that does not count in the loss
 
-_readers = ThreadPoolExecutor(CONNECTIONS, "span")
+type Cursor = tuple[SourceCursor, ...]  # one for each source of the mixture
 
-
-class SourceCursor(NamedTuple):
-    """A lane's next token in one source. Version 1 had the first four fields."""
-
-    span: int = 0  # among the spans dealt to the lane
-    document: int = 0  # in the span's shuffled order
-    token: int = 0  # in the document, or in the lane's part of it
-    taken: int = 0  # the tokens that the lane has had from this source
-    before_schedule: int = 0  # those of them that it had in version 1
-    waiting: int = 0  # 1 if the document was left for another source, and will go on as from a start
-    round_robin: int = 0  # 1 if the source is dealt in turn whatever its documents, as version 1 began it
-    earlier: int = 0  # the tokens that the mean lane had from this source in earlier mixtures
-
-
-Cursor = tuple[SourceCursor, ...]  # by part of the mixture
-
-# A document, where the lane's part of it begins and ends, counting the EOS, and its span and its number in the shard.
-Excerpt = tuple[Document, int, int, Span | None, int]
-
-
-class SourceReader:
-    """A lane's way through one source."""
-
-    def __init__(self, sampler: Sampler, lane: int, place: SourceCursor) -> None:
-        self.sampler = sampler
-        self.corpus = sampler.corpus
-        self.lane = lane
-        self.span = place.span
-        self.document = place.document
-        self.token = place.token
-        self.taken = place.taken
-        self.waiting = place.waiting
-        self.origin = place  # where the reader began; the other fields never change
-        self._excerpts: list[Excerpt] | None = None  # those of the place's span, once read
-        self._ahead = self._prefetch(place.span)
-
-    @property
-    def place(self) -> SourceCursor:
-        return self.origin._replace(
-            span=self.span, document=self.document, token=self.token, taken=self.taken, waiting=self.waiting
-        )
-
-    def excerpt(self) -> Excerpt | None:
-        """The one at the place, which first moves past used and empty spans. None at a held-out end."""
-        while True:
-            if self._excerpts is None:
-                ahead = self._ahead
-                self._ahead = self._prefetch(self.span + 1)
-                usable = ahead and not (ahead.done() and ahead.exception())  # an outage may have passed since
-                self._excerpts = ahead.result() if ahead and usable else self._read(self.span)
-                if self._excerpts is None:
-                    return None
-            if self.document < len(self._excerpts):
-                return self._excerpts[self.document]
-            self.span += 1
-            self.document = 0
-            self._excerpts = None
-
-    def _prefetch(self, turn: int) -> Future[list[Excerpt] | None] | None:
-        return _readers.submit(self._read, turn) if self.corpus.is_remote or self.corpus.holds_text else None
-
-    def _read(self, turn: int) -> list[Excerpt] | None:
-        if (dealt := self.sampler.dealt(self.lane, turn)) is None:
-            return None
-        excerpts = [excerpt for span in dealt.spans for excerpt in _excerpts(self.corpus, span)]
-        excerpts = [excerpts[number] for number in dealt.order(len(excerpts))]
-        opens = self.sampler.held_out and turn == 0 and not self.corpus.is_packed
-        if opens and not self.sampler.opens_with_a_part(self.lane):
-            excerpts.insert(0, (np.empty(0, np.uint32), 0, 1, None, 0))  # a lone EOS
-        return excerpts
-
-
-def _excerpts(corpus: Corpus, span: Span) -> list[Excerpt]:
-    eos = not corpus.is_packed
-    if span.part is None:
-        numbered = zip(corpus.documents(span), count(span.first))
-        return [(document, 0, len(document) + eos, span, number) for document, number in numbered]
-    document = corpus.shared_document(span)
-    # The index only estimates the tokens of a text. Neighbouring parts are scaled alike, so they still meet.
-    begin, end = (at * (len(document) + eos) // int(span.tokens[0]) for at in (span.part.start, span.part.stop))
-    return [(document, begin, end, span, span.first)] if begin < end else []
+# Consecutive tokens of one document, as a lane takes them: their source, their excerpt, the position of the first in
+# the document, their number, and whether the model's state is reset before them. A plain tuple is quickest to make.
+type Piece = tuple[SourceReader, Excerpt, int, int, bool]
 
 
 class Lane:
@@ -118,38 +39,37 @@ class Lane:
         """
         self.lane = lane
         self.readers = []
-        for part, place in zip(mixture.parts, cursor or [SourceCursor()] * len(mixture.parts), strict=True):
+        for part, source_cursor in zip(mixture.parts, cursor or fresh_cursor(mixture), strict=True):
+            sampler: Sampler
             if held_out:
                 sampler = for_evaluation(part.corpus, lanes, limit)
-            elif place.round_robin:
+            elif source_cursor.round_robin:
                 sampler = RoundRobinSampler(part.corpus, lanes, seed)
             else:
                 sampler = for_training(part.corpus, lanes, seed)
-            self.readers.append(SourceReader(sampler, lane, place))
+            self.readers.append(SourceReader(sampler, lane, source_cursor))
         self._eos = mixture.tokenizer.eos_id
-        earlier = [reader.origin.earlier for reader in self.readers]
-        self._rota = MixtureSchedule(mixture, lane, lanes, earlier) if len(self.readers) > 1 else None
+        earlier = [reader.initial.earlier for reader in self.readers]
+        self._schedule = MixtureSchedule(mixture, lane, lanes, earlier) if len(self.readers) > 1 else None
 
     @property
     def cursor(self) -> Cursor:
-        return tuple(reader.place for reader in self.readers)
+        return tuple(reader.cursor for reader in self.readers)
 
-    def advance(self, tokens: int) -> Iterator[tuple[SourceReader, Excerpt, int, int, bool]]:
-        """Move on by so many tokens, a piece of a document at a time.
-
-        Yields each piece's source, its excerpt, its first token in the document, its size, and whether it is a start.
-        """
+    def advance(self, tokens: int) -> Iterator[Piece]:
+        """Move on by so many tokens, and yield the pieces of documents that make them up."""
         while tokens:
-            reader, allowed = self._next()
-            if (excerpt := reader.excerpt()) is None:
+            reader, allowed = self._next_source()
+            excerpt = reader.excerpt()
+            if excerpt is None:
                 return
-            first = excerpt[1] + reader.token
-            rest = excerpt[2] - first
+            first = excerpt.begin + reader.token
+            rest = excerpt.end - first
             size = allowed or rest
-            if size > tokens:  # quicker than `min`, and this loop sets the loader's pace
+            if size > tokens:  # this is quicker than `min`, and the loop sets the loader's speed
                 size = tokens
-            is_start = not reader.token or reader.waiting == 1
-            reader.waiting = 0
+            is_start = reader.token == 0 or reader.waiting
+            reader.waiting = False
             reader.taken += size
             if size == rest:
                 reader.document += 1
@@ -162,65 +82,73 @@ class Lane:
     def read(self, tokens: np.ndarray, starts: np.ndarray, targets: np.ndarray) -> None:
         """Fill three rows with the next chunk. Whatever lies past a held-out lane's end is left as it is.
 
-        A target is the document's next token, wherever that is read. After an EOS, it is the next document's first.
+        A target is the document's next token, even if another chunk or another lane reads that. The target of an EOS
+        is the next document's first token.
         """
-        done = 0
-        begins = []
+        filled = 0
+        start_positions = []
         other_targets: dict[int, int] = {}  # by position, where the target is not the lane's next token
         for reader, excerpt, first, size, is_start in self.advance(len(tokens)):
-            document = excerpt[0]
-            is_closed = first + size > len(document)
-            tokens[done : done + size - is_closed] = document[first : first + size]
-            windows = reader.corpus.is_packed
+            document = excerpt.document
+            is_packed = reader.corpus.is_packed
             if is_start:
-                begins.append(done)
-                if done and (first or windows):
-                    other_targets.setdefault(done - 1, MASKED)
-            if windows:  # its own EOS ids split it
-                before = max(0, first - 1)
-                closed = np.flatnonzero(document[before : first + size - 1] == self._eos)
-                begins += (closed + done + before + 1 - first).tolist()
-            done += size
-            if is_closed:
-                tokens[done - 1] = self._eos
+                start_positions.append(filled)
+                if filled > 0 and (first > 0 or is_packed):  # an EOS cannot predict the middle of a document
+                    other_targets.setdefault(filled - 1, MASKED)
+            if is_packed:
+                start_positions += [filled + offset for offset in self._starts_inside(document, first, size)]
+            end = filled + size
+            if first + size > len(document):  # the piece ends with the document's EOS
+                tokens[filled : end - 1] = document[first:]
+                tokens[end - 1] = self._eos
             else:
-                other_targets[done - 1] = self._token_at(reader, document, first + size)
-        if done:
-            starts[:done] = False
-            starts[begins] = True
-            targets[: done - 1] = tokens[1:done]
-            targets[done - 1] = self._peek()
-            for position, target in other_targets.items():
-                targets[position] = target
+                tokens[filled:end] = document[first : first + size]
+                other_targets[end - 1] = self._token_at(reader, document, first + size)
+            filled = end
+        if filled == 0:
+            return
+        starts[:filled] = False
+        starts[start_positions] = True
+        targets[: filled - 1] = tokens[1:filled]
+        targets[filled - 1] = self._next_documents_first_token()
+        for position, target in other_targets.items():
+            targets[position] = target
+
+    def _starts_inside(self, packed: Document, first: int, size: int) -> list[int]:
+        """A packed sequence holds its own EOS ids. Return the offsets in the piece of the tokens that follow one."""
+        begin = max(0, first - 1)
+        eos_positions = begin + np.flatnonzero(packed[begin : first + size - 1] == self._eos)
+        return (eos_positions + 1 - first).tolist()
 
     def _token_at(self, reader: SourceReader, document: Document, position: int) -> int:
         if position < len(document):
-            return int(document[position : position + 1][0])
+            return int(document[position : position + 1][0])  # a long document can only be sliced
         return MASKED if reader.corpus.is_packed else self._eos
 
-    def _peek(self) -> int:
-        """The lane's next token if that opens a document, which an EOS may be asked to predict."""
-        reader, _ = self._next()
+    def _next_documents_first_token(self) -> int:
+        """Return the target of an EOS at the chunk's end: MASKED, unless the lane's next token opens a document."""
+        reader, _ = self._next_source()
         excerpt = reader.excerpt()
-        if excerpt is None or excerpt[1] or reader.token or reader.corpus.is_packed:
+        if excerpt is None or reader.corpus.is_packed or excerpt.begin + reader.token > 0:
             return MASKED
-        return self._token_at(reader, excerpt[0], 0)
+        return self._token_at(reader, excerpt.document, 0)
 
-    def _next(self) -> tuple[SourceReader, int | None]:
-        """The source to read, and in a mixture how many tokens of its document before asking again."""
-        if self._rota is None:
+    def _next_source(self) -> tuple[SourceReader, int | None]:
+        """Return the source to read. In a mixture, also say how many tokens may be read before asking again."""
+        if self._schedule is None:
             return self.readers[0], None
-        counts = [reader.taken - reader.origin.before_schedule for reader in self.readers]
+        counts = [reader.taken - reader.initial.before_schedule for reader in self.readers]
         for source, reader in enumerate(self.readers):
-            if reader.token and not reader.waiting:
-                if allowed := self._rota.allowed(counts, source, _rest(reader)):
+            is_inside_a_document = reader.token > 0 and not reader.waiting
+            if is_inside_a_document:
+                allowed = self._schedule.allowed(counts, source, reader.tokens_left_in_excerpt())
+                if allowed:
                     return reader, allowed
-                reader.waiting = 1
-        source = self._rota.source(counts)
-        return self.readers[source], self._rota.allowed(counts, source, _rest(self.readers[source]))
+                reader.waiting = True
+        source = self._schedule.next_source(counts)
+        reader = self.readers[source]
+        return reader, self._schedule.allowed(counts, source, reader.tokens_left_in_excerpt())
 
 
-def _rest(reader: SourceReader) -> int:
-    excerpt = reader.excerpt()
-    assert excerpt is not None  # a held-out lane has one source
-    return excerpt[2] - excerpt[1] - reader.token
+def fresh_cursor(mixture: Mixture) -> Cursor:
+    return (SourceCursor(),) * len(mixture.parts)

@@ -1,12 +1,13 @@
-"""How lanes are lent to ranks and grouped into micro-batches."""
+"""Divide the lanes of the global batch among the ranks, and group each rank's lanes into micro-batches."""
 
 from typing import NamedTuple
 
 from longcarry.configs.errors import UserError
+from longcarry.data.arithmetic import ceil_div
 
 
 class Layout(NamedTuple):
-    """One rank's share. Every rank has as many groups, and every micro-batch as many rows, so filler pads both."""
+    """One rank's lanes. All ranks have the same numbers of groups and rows, and filler takes the spare places."""
 
     groups: list[range]  # the lanes of each micro-batch
     rows: int
@@ -18,7 +19,8 @@ def assign_lanes(lanes: int, micro_batch: int, rank: int, ranks: int) -> Layout:
             f"data.lanes={lanes} cannot feed {ranks} ranks: each rank needs a lane. "
             f"Use at most {lanes} ranks, or data.lanes={ranks} or more"
         )
-    mine, most = range(lanes)[rank::ranks], -(-lanes // ranks)
-    groups = -(-most // micro_batch)
-    rows = -(-most // groups)  # no more filler than it takes
+    mine = range(lanes)[rank::ranks]
+    most_lanes = ceil_div(lanes, ranks)  # that any rank has
+    groups = ceil_div(most_lanes, micro_batch)
+    rows = ceil_div(most_lanes, groups)  # this may be below `micro_batch`, which saves filler
     return Layout([mine[group * rows : (group + 1) * rows] for group in range(groups)], rows)

@@ -7,13 +7,15 @@ from longcarry.data.tokenizer import TokenizerRecord
 
 
 class Part(NamedTuple):
+    """One source of a mixture."""
+
     name: str
     corpus: Corpus
-    share: float
+    share: float  # of the tokens; the shares add up to 1
 
 
 class Mixture(NamedTuple):
-    parts: tuple[Part, ...]  # by name, so that their order in a config means nothing
+    parts: tuple[Part, ...]  # sorted by name, so that their order in a config does not matter
 
     @classmethod
     def of(cls, corpus: Corpus) -> "Mixture":

@@ -1,4 +1,8 @@
-"""Which spans of a corpus a lane gets, turn after turn. Saved cursors count these turns, so the rules are a format."""
+"""Samplers decide which spans of a corpus each lane reads, one turn after another.
+
+Saved cursors count these turns, so the rules here are part of the checkpoint format. Checkpoints and metrics store
+their VERSION under the key `dealing`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,140 +10,152 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
+from longcarry.data.arithmetic import ceil_div
 from longcarry.data.loader.shuffle import permutation, shuffled, sorted_by_hash
 from longcarry.data.shards.corpus import Corpus, Span
 
-VERSION = 2  # in version 1, every corpus was dealt in turn, and a mixture had no rota
-MOST_REPEATS = 0.003  # of an epoch, for a corpus to be dealt in turn
-MOST_REPEATS_KEPT = 0.1  # for a run that began in turn to stay so; a new order would repeat what it has read
-SHORTEST_STRETCH = 256  # tokens; lanes repeat each other rather than get less
-LEEWAY = 100  # the end of a stretch moves by up to one in so many of its tokens, to fall between two documents
+VERSION = 2  # version 1 sampled every corpus round-robin, and a mixture had no schedule
+MAX_REPEATS = 0.003  # the share of an epoch that may be repeats, for a corpus to be sampled round-robin
+MAX_REPEATS_ON_RESUME = 0.1  # the same for a run of version 1, where a new order would repeat what it has read
+SHORTEST_PARTITION = 256  # tokens; lanes repeat each other rather than get less
+LEEWAY_DIVISOR = 100  # a partition's end moves by up to this fraction of its length, to fall between two documents
 LEAST_LEEWAY = 32  # tokens
 
 
-class Dealt(NamedTuple):
+class Assignment(NamedTuple):
+    """What a lane reads in one turn."""
+
     spans: list[Span]
-    order: Callable[[int], Sequence[int]]  # of their documents, from the count of these
+    order: Callable[[int], Sequence[int]]  # given the number of their documents, the order in which to read them
 
 
 @dataclass(frozen=True)
 class RoundRobinSampler:
-    """With the epochs' permutations of the spans laid end to end, lane l takes entries l, l + lanes, and so on."""
+    """Each epoch permutes the spans. With the epochs laid end to end, lane l takes entries l, l + lanes, and so on."""
 
     corpus: Corpus
     lanes: int
     seed: int
     held_out: bool = False
 
-    def dealt(self, lane: int, turn: int) -> Dealt | None:
-        """None at a held-out end."""
+    def assignment(self, lane: int, turn: int) -> Assignment | None:
+        """Return None at the end of a held-out set."""
         epoch, entry = divmod(lane + turn * self.lanes, self.corpus.spans)
-        if self.held_out and epoch:
+        if self.held_out and epoch > 0:
             return None
         span = self.corpus.locate(shuffled(entry, self.corpus.spans, f"{self.seed}/{epoch}"))
-        return Dealt([span], partial(permutation, key=f"{self.seed}/{epoch}/{entry}"))
+        return Assignment([span], partial(permutation, key=f"{self.seed}/{epoch}/{entry}"))
 
-    def opens_with_a_part(self, lane: int) -> bool:
+    def begins_inside_a_document(self, lane: int) -> bool:
         return False
 
 
 @dataclass(frozen=True)
 class PartitionSampler:
-    """Each epoch cuts the corpus into `count` equal stretches, from a document of its own on, and deals them in turn.
+    """Each epoch cuts the corpus into `count` equal partitions, beginning at a random document, for the lanes to take.
 
-    A lane reads its stretch as spans, in shuffled order. A document that lies across an end is dealt in parts.
-    A held-out stretch is read in order, so that its parts are the first and the last that the lane reads.
+    A lane reads the spans of its partition in shuffled order. A document that crosses the end of a partition is split
+    into parts. A held-out partition is read in order, so that those parts are the first and the last that it gives.
     """
 
     corpus: Corpus
     lanes: int
     seed: int
     count: int
-    leeway: int  # tokens by which the end of a stretch may move, to fall between two documents
+    leeway: int  # tokens by which the end of a partition may move, to fall between two documents
     held_out: bool = False
 
-    def dealt(self, lane: int, turn: int) -> Dealt | None:
-        """None at a held-out end."""
-        spans = -(-self.corpus.tokens // (self.count * self.corpus.span_tokens))
-        finished, span = divmod(turn, spans)
-        epoch, entry = divmod(lane + finished * self.lanes, self.count)
-        if self.held_out and epoch:
+    def assignment(self, lane: int, turn: int) -> Assignment | None:
+        """Return None at the end of a held-out set."""
+        turns_per_partition = ceil_div(self.corpus.tokens, self.count * self.corpus.span_tokens)
+        partitions_done, number = divmod(turn, turns_per_partition)
+        epoch, entry = divmod(lane + partitions_done * self.lanes, self.count)
+        if self.held_out and epoch > 0:
             return None
         if not self.held_out:
-            span = shuffled(span, spans, f"{self.seed}/{epoch}/{entry}")
-        tokens, whole, parts = _stretch(self, epoch, entry)
-        low = tokens.start + len(tokens) * span // spans
-        high = tokens.start + len(tokens) * (span + 1) // spans
-        # As with documents, a part goes to the span that its last token is in.
-        dealt = [*self.corpus.ending_within(max(low, whole.start), min(high, whole.stop))]
-        if low < whole.start <= high and tokens.start < whole.start:
-            dealt.insert(0, parts[0])
-        if low < tokens.stop == high and whole.stop < tokens.stop:
-            dealt.append(parts[-1])
-        key = f"{self.seed}/{epoch}/{entry}/{span}"
-        return Dealt(dealt, range if self.held_out else partial(sorted_by_hash, key=key))
+            number = shuffled(number, turns_per_partition, f"{self.seed}/{epoch}/{entry}")
 
-    def opens_with_a_part(self, lane: int) -> bool:
-        """Whether a held-out lane begins inside a document."""
-        stretch = _stretch(self, 0, lane)
-        return stretch.tokens.start < stretch.whole.start
+        tokens, whole, head, tail = _partition(self, epoch, entry)
+        low = tokens.start + len(tokens) * number // turns_per_partition
+        high = tokens.start + len(tokens) * (number + 1) // turns_per_partition
+        spans = list(self.corpus.ending_within(max(low, whole.start), min(high, whole.stop)))
+        # Like a whole document, a part belongs to the turn in which its last token lies.
+        if head is not None and low < whole.start <= high:
+            spans.insert(0, head)
+        if tail is not None and low < tokens.stop == high:
+            spans.append(tail)
+        if self.held_out:
+            return Assignment(spans, range)
+        return Assignment(spans, partial(sorted_by_hash, key=f"{self.seed}/{epoch}/{entry}/{number}"))
 
-    def cut(self, position: int) -> int:
-        """Where a stretch that should end there does."""
+    def begins_inside_a_document(self, lane: int) -> bool:
+        """Only a held-out lane asks, so this looks at the first epoch."""
+        return _partition(self, 0, lane).head is not None
+
+    def snap_to_boundary(self, position: int) -> int:
+        """Move the end of a partition to the nearest document boundary, if that is within the leeway."""
         begin, document = self.corpus.document_at(position)
-        nearest = min(begin, begin + int(document.tokens[0]), key=lambda edge: abs(edge - position))
+        end = begin + int(document.tokens[0])
+        nearest = min(begin, end, key=lambda boundary: abs(boundary - position))
         return nearest if abs(nearest - position) <= self.leeway else position
 
 
-class Stretch(NamedTuple):
-    tokens: range
-    whole: range  # those of its whole documents
-    parts: list[Span]  # one for the tokens before these, if there are any, and one for those after them
+class Partition(NamedTuple):
+    tokens: range  # positions in the corpus
+    whole: range  # those that its whole documents take
+    head: Span | None  # the part of a document that comes before them
+    tail: Span | None  # the part of a document that comes after them
 
 
 @lru_cache(4096)
-def _stretch(sampler: PartitionSampler, epoch: int, entry: int) -> Stretch:
+def _partition(sampler: PartitionSampler, epoch: int, entry: int) -> Partition:
     corpus = sampler.corpus
     origin = 0
     if not sampler.held_out:
         origin, _ = corpus.document_at(shuffled(0, corpus.tokens, f"{sampler.seed}/{epoch}/origin"))
         entry = shuffled(entry, sampler.count, f"{sampler.seed}/{epoch}")
-    start, stop = (sampler.cut(origin + corpus.tokens * end // sampler.count) for end in (entry, entry + 1))
-    low = start
-    high = stop
-    parts = []
+    start = sampler.snap_to_boundary(origin + corpus.tokens * entry // sampler.count)
+    stop = sampler.snap_to_boundary(origin + corpus.tokens * (entry + 1) // sampler.count)
+
+    whole_start = start
+    head = None
     begin, document = corpus.document_at(start)
     if begin < start < stop:
-        low = min(stop, begin + int(document.tokens[0]))
-        parts.append(document._replace(part=range(start - begin, low - begin)))
+        whole_start = min(stop, begin + int(document.tokens[0]))
+        head = document._replace(part=range(start - begin, whole_start - begin))
+
+    whole_stop = stop
+    tail = None
     begin, document = corpus.document_at(stop)
-    if low <= begin < stop:
-        high = begin
-        parts.append(document._replace(part=range(stop - begin)))
-    return Stretch(range(start, stop), range(low, high), parts)
+    if whole_start <= begin < stop:
+        whole_stop = begin
+        tail = document._replace(part=range(stop - begin))
+    return Partition(range(start, stop), range(whole_start, whole_stop), head, tail)
 
 
-Sampler = RoundRobinSampler | PartitionSampler
+type Sampler = RoundRobinSampler | PartitionSampler
 
 
 def for_training(corpus: Corpus, lanes: int, seed: int) -> Sampler:
-    """In turn where that gives the lanes nearly equal shares of an epoch, or where there is nothing to gain."""
+    """Sample round-robin if that gives the lanes nearly equal shares of an epoch, or if partitions would not help."""
     share = corpus.tokens // lanes
-    if repeats_in_turn(corpus, lanes) <= MOST_REPEATS or max(share, *corpus.lengths) < SHORTEST_STRETCH:
+    is_tiny = max(share, *corpus.lengths) < SHORTEST_PARTITION
+    if is_tiny or round_robin_repeats(corpus, lanes) <= MAX_REPEATS:
         return RoundRobinSampler(corpus, lanes, seed)
-    count = max(1, min(lanes, corpus.tokens // SHORTEST_STRETCH))
-    return PartitionSampler(corpus, lanes, seed, count, max(LEAST_LEEWAY, share // LEEWAY))
+    count = max(1, min(lanes, corpus.tokens // SHORTEST_PARTITION))
+    leeway = max(LEAST_LEEWAY, share // LEEWAY_DIVISOR)
+    return PartitionSampler(corpus, lanes, seed, count, leeway)
 
 
 def is_crowded(corpus: Corpus, lanes: int) -> bool:
-    """Whether lanes that are dealt it in turn repeat each other so much that a run had better begin a new epoch."""
-    in_stretches = isinstance(for_training(corpus, lanes, seed=0), PartitionSampler)
-    return in_stretches and repeats_in_turn(corpus, lanes) > MOST_REPEATS_KEPT
+    """Whether round-robin lanes repeat each other so much that a run of version 1 should begin a new epoch."""
+    prefers_partitions = isinstance(for_training(corpus, lanes, seed=0), PartitionSampler)
+    return prefers_partitions and round_robin_repeats(corpus, lanes) > MAX_REPEATS_ON_RESUME
 
 
 @lru_cache(256)
-def repeats_in_turn(corpus: Corpus, lanes: int) -> float:
-    """About what share of an epoch would be repeats, as lanes that are dealt little pass early into the next."""
+def round_robin_repeats(corpus: Corpus, lanes: int) -> float:
+    """Estimate the share of an epoch that would be repeats. Lanes with few tokens pass early into the next one."""
     if lanes == 1:
         return 0.0
     share = corpus.tokens / lanes
@@ -148,27 +164,36 @@ def repeats_in_turn(corpus: Corpus, lanes: int) -> float:
     of_lengths = share * sum(length * min(length, span) for length in corpus.lengths) / (span * len(corpus.lengths))
     of_short_last_spans = len(corpus.manifest.shards) / lanes * span**2 / 3
     of_one_span_more = span**2 / 4
-    return math.sqrt((of_lengths + of_short_last_spans + of_one_span_more) / (2 * math.pi)) / share
+    variance = of_lengths + of_short_last_spans + of_one_span_more
+    mean_shortfall = math.sqrt(variance / (2 * math.pi))  # of a normal variable, below its mean
+    return mean_shortfall / share
 
 
 @lru_cache(256)
 def for_evaluation(corpus: Corpus, lanes: int, limit: int | None) -> Sampler:
-    """Each lane will read at most `limit` tokens. Documents stay whole unless that would leave tokens unread."""
-    in_turn = RoundRobinSampler(corpus, lanes, seed=0, held_out=True)
+    """Each lane will read at most `limit` tokens. Documents stay whole, unless that would leave tokens unread."""
+    round_robin = RoundRobinSampler(corpus, lanes, seed=0, held_out=True)
     if limit is None:
-        return in_turn
-    if sum(_dealt_up_to(in_turn, lane, limit) for lane in range(lanes)) == min(corpus.tokens, lanes * limit):
-        return in_turn
+        return round_robin
+    readable = sum(_tokens_assigned(round_robin, lane, limit) for lane in range(lanes))
+    if readable == min(corpus.tokens, lanes * limit):
+        return round_robin
     longest = max(1, limit - 1)  # a lane may open with an EOS of its own
-    count = min(lanes, -(-corpus.tokens // longest))
-    # A large set's stretches stay long enough to fill the lanes, and a small one's short enough to fit them.
-    spare = max(corpus.tokens // count - limit - 1, longest - corpus.tokens // count - 1, 0)
+    count = min(lanes, ceil_div(corpus.tokens, longest))
+    length = corpus.tokens // count
+    # When their ends move, a large set's partitions must still fill the lanes, and a small set's must still fit.
+    spare = max(length - limit - 1, longest - length - 1, 0)
     return PartitionSampler(corpus, lanes, seed=0, count=count, leeway=spare // 2, held_out=True)
 
 
-def _dealt_up_to(sampler: RoundRobinSampler, lane: int, limit: int) -> int:
-    tokens = turn = 0
-    while tokens < limit and (dealt := sampler.dealt(lane, turn)):
-        tokens += int(dealt.spans[0].tokens.sum())
+def _tokens_assigned(sampler: RoundRobinSampler, lane: int, limit: int) -> int:
+    """Count the tokens that a held-out lane gets, up to the limit."""
+    tokens = 0
+    turn = 0
+    while tokens < limit:
+        assignment = sampler.assignment(lane, turn)
+        if assignment is None:
+            return tokens
+        tokens += int(assignment.spans[0].tokens.sum())
         turn += 1
-    return min(tokens, limit)
+    return limit

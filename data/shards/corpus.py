@@ -15,10 +15,11 @@ import numpy as np
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import write_atomically
+from longcarry.data.arithmetic import ceil_div
 from longcarry.data.files.remote import CONNECTIONS
 from longcarry.data.files.storage import BLOCK, File, cache_folder, digest, read_range, read_whole
 from longcarry.data.shards.long_documents import Document, LongDocument, read_once
-from longcarry.data.shards.manifest import CRC, END, INDEX_ROWS, OFFSET, TOKEN, Manifest, Shard, ceil_div
+from longcarry.data.shards.manifest import CRC, END, INDEX_ROWS, OFFSET, TOKEN, Manifest, Shard
 from longcarry.data.tokenizer import Tokenizer, from_record
 
 MAX_SPAN_TOKENS = 32_768

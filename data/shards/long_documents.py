@@ -12,8 +12,9 @@ from pydantic import BaseModel, ValidationError
 from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import atomic_file, write_atomically
+from longcarry.data.arithmetic import ceil_div
 from longcarry.data.files.storage import BLOCK, read_range
-from longcarry.data.shards.manifest import TOKEN, ceil_div
+from longcarry.data.shards.manifest import TOKEN
 
 
 class Blocks(BaseModel):

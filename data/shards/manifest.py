@@ -31,11 +31,6 @@ INDEX_ROWS = 3
 EXTERNAL_INDEX_ROWS = 4
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    """Divide and round up, exactly even where a float would not be."""
-    return -(-dividend // divisor)
-
-
 def index_of(columns: array, rows: int) -> np.ndarray:
     """Turn the documents' entries, listed one document after another, into a [rows, documents] index."""
     return np.array(columns, "<i8").reshape(-1, rows).T.copy()

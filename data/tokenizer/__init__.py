@@ -1,4 +1,4 @@
-"""The built-in `bytes`, or a Hugging Face tokenizer from a folder or the hub. docs/tokenizers.md gives the rules."""
+"""Load the built-in `bytes` tokenizer, or a Hugging Face one from a folder or the hub. See docs/tokenizers.md."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,14 +18,14 @@ CONVERTED = b"Converted from trained weights"  # in the card of an export that `
 
 
 class NoSuchToken(UserError):
-    pass
+    """The tokenizer lacks the token that is to be its EOS or its BOS."""
 
 
 class TokenizerRecord(BaseModel):
-    """What shards, checkpoints and exports say of their tokenizer."""
+    """What shards, checkpoints and exports record about their tokenizer."""
 
     name: str
-    fingerprint: str  # of its file as that was saved
+    fingerprint: str  # a digest of its tokenizer.json, as that was saved
     identity: str | None = None  # equal for tokenizers that give equal ids; version 1 recorded none
     vocab_size: int
     eos_id: int
@@ -40,14 +40,15 @@ class TokenizerRecord(BaseModel):
         return self.splits_text_as(other) and (self.eos_id, self.bos_id) == (other.eos_id, other.bos_id)
 
     def with_identity(self, files: dict[str, bytes]) -> Self:
-        """A record of version 1 gets its identity from the files, if they are those that it was made from."""
+        """Give a record of version 1 its identity, if these are the files that it was made from."""
         if self.identity:
             return self
         found = _build(Spec(self.name, files), self.eos_id, self.bos_id) if files else BYTES
-        return self.model_copy(update={"identity": found.identity}) if found.fingerprint == self.fingerprint else self
+        if found.fingerprint != self.fingerprint:
+            return self
+        return self.model_copy(update={"identity": found.identity})
 
     def __str__(self) -> str:
-        """For messages."""
         bos = "" if self.bos_id is None else f", BOS {self.bos_id}"
         return f"{self.name}{bos} and EOS {self.eos_id}"
 
@@ -70,11 +71,11 @@ class Tokenizer(NamedTuple):
         return Spec(self.name, {SPEC: bytes_spec()} | self.files)
 
     def try_encode(self, texts: list[str]) -> list[np.ndarray | Unencodable]:
-        """Each text as a document: the BOS, if there is one, and then no other special token."""
+        """Encode each text as a document, which has the BOS if there is one, and no other special token."""
         return [ids if isinstance(ids, Unencodable) else self.with_bos(ids) for ids in self.codec.encode(texts)]
 
     def encode(self, texts: list[str], what: str = "a text") -> list[np.ndarray]:
-        """As `try_encode`, but it raises. `what` names the texts in the message."""
+        """Like `try_encode`, but it raises. `what` names the texts in the message."""
         documents = []
         for ids in self.try_encode(texts):
             if isinstance(ids, Unencodable):
@@ -83,14 +84,14 @@ class Tokenizer(NamedTuple):
         return documents
 
     def encode_lossy(self, text: str) -> np.ndarray:
-        """A document that must be read even if a part of its text is lost."""
+        """Encode a document that must be read even if the tokenizer cannot spell all of it."""
         return self.with_bos(self.codec.encode_lossy(text))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.codec.decode(ids)
 
     def decode_stream(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
-        """The text that each token adds to the prompt's. A part of a character is held back until it is whole."""
+        """Yield the text that each token adds to the prompt's. A part of a character is held back until it is whole."""
         library = self.spec().library
         stream = DecodeStream(prompt)
         for token in tokens:
@@ -102,7 +103,7 @@ class Tokenizer(NamedTuple):
             yield piece
 
     def with_bos(self, ids: np.ndarray) -> np.ndarray:
-        """With the BOS first, once."""
+        """Put the BOS first, unless it is there already or the tokenizer has none."""
         if self.bos_id is None or (len(ids) and ids[0] == self.bos_id):
             return ids
         return np.concatenate([np.array([self.bos_id], np.uint32), ids])
@@ -125,7 +126,7 @@ class Tokenizer(NamedTuple):
         return self._replace(bos_id=None)
 
     def as_used_in(self, arrays: Iterable[np.ndarray]) -> "Tokenizer":
-        """Another tool's ids are read as they are, so they have a BOS only if that tool gave them one."""
+        """Drop the BOS unless these arrays hold it. Another tool's ids are read as they are, and none is added."""
         has_bos = self.bos_id != self.eos_id and any((ids == self.bos_id).any() for ids in arrays)
         return self if has_bos else self.without_bos()
 
@@ -135,7 +136,7 @@ BYTES = Tokenizer("bytes", "bytes", _BYTES_IDENTITY, 257, 256, None, ByteCodec()
 
 
 def load_tokenizer(name: str, eos: str | int | None = None) -> Tokenizer:
-    """`eos` is the token that closes a document, or its id, where the tokenizer's own choice will not do.
+    """`eos` is the token that closes a document, or its id, and overrides the tokenizer's own choice.
 
     A folder of shards, or an export, gives the EOS and the BOS that it records.
     """
@@ -152,7 +153,7 @@ def load_tokenizer(name: str, eos: str | int | None = None) -> Tokenizer:
 
 
 def load_like(name: str, record: TokenizerRecord) -> Tokenizer | None:
-    """With the record's EOS and BOS. None if it does not give the record's ids."""
+    """Load a tokenizer with the record's EOS and BOS. Return None if it does not give the record's ids."""
     try:
         if name == BYTES.name:
             tokenizer = BYTES
@@ -169,7 +170,7 @@ def from_files(name: str, files: dict[str, bytes], eos: str | int | None = None)
 
 
 def from_record(record: TokenizerRecord, files: dict[str, bytes]) -> Tokenizer:
-    """The caller knows that the files are the record's."""
+    """Skip the digests, because the caller knows that the files are those that the record describes."""
     if not files:
         return BYTES._replace(**record.model_dump())
     spec = Spec(record.name, files)
@@ -178,9 +179,12 @@ def from_record(record: TokenizerRecord, files: dict[str, bytes]) -> Tokenizer:
 
 
 def _build(spec: Spec, eos: str | int | None, bos_id: int | None) -> Tokenizer:
-    eos_id = spec.ids.get(eos) if isinstance(eos, str) else eos
     if eos is None:
         eos_id = spec.eos_id()
+    elif isinstance(eos, str):
+        eos_id = spec.ids.get(eos)
+    else:
+        eos_id = eos
     if eos_id is None:
         raise UserError(f"{spec.name} has no EOS token {eos or SEPARATOR!r}; name the document separator with --eos")
     for role, number in (("EOS", eos_id), ("BOS", bos_id)):
@@ -200,28 +204,35 @@ def _build(spec: Spec, eos: str | int | None, bos_id: int | None) -> Tokenizer:
 
 
 def read_files(name: str) -> dict[str, bytes]:
-    """Of a generation_config.json, only the stop ids are kept."""
+    """Read a tokenizer's files from a folder or the hub. Of generation_config.json, only the stop ids are kept."""
     if not file_of(name, SPEC):
         raise UserError(
             f"cannot get {SPEC} for the tokenizer {name}, which must be `bytes`, a folder that holds that file, "
             "or a hub name that is within reach or in the cache"
         )
-    files = {file: path.read_bytes() for file in FILES if file != GENERATION and (path := file_of(name, file))}
-    if stop_ids := stop_ids_of(name):
+    files = {}
+    for file in FILES:
+        path = None if file == GENERATION else file_of(name, file)
+        if path:
+            files[file] = path.read_bytes()
+    stop_ids = stop_ids_of(name)
+    if stop_ids:
         files[GENERATION] = json.dumps({"eos_token_id": stop_ids}).encode()
     return files
 
 
 def record_beside(name: str) -> TokenizerRecord | None:
-    """That of a folder of shards, or of an export."""
-    if path := file_of(name, "config.json"):
+    """Return the record of its tokenizer that an export or a folder of shards keeps. Other folders have none."""
+    path = file_of(name, "config.json")
+    if path:
         export = json_object(path.read_bytes(), str(path)).get("longcarry") or {}
         fields = export.get("tokenizer")
-    elif (path := file_of(name, "manifest.json")) and b"longcarry-shards" in path.read_bytes():
+    else:
+        path = file_of(name, "manifest.json")
+        if path is None or b"longcarry-shards" not in path.read_bytes():
+            return None
         export = {}
         fields = json_object(path.read_bytes(), str(path)).get("tokenizer")
-    else:
-        return None
     if not fields:
         return None
     try:
@@ -230,7 +241,7 @@ def record_beside(name: str) -> TokenizerRecord | None:
         raise UserError(f"{path} is damaged: it holds no whole record of a tokenizer") from None
     if record.fingerprint == BYTES.fingerprint:
         return record.model_copy(update={"name": BYTES.name})
-    # Version 1 recorded no BOS, and its runs had none. But a model that it only converted still needs its own.
+    # Version 1 recorded no BOS, and its runs had none. A model that it only converted still needs its BOS.
     if export.get("version") == 1 and _was_converted(name):
         return record.model_copy(update={"bos_id": Spec(name, read_files(name)).bos_id()})
     return record

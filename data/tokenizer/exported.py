@@ -1,4 +1,4 @@
-"""A tokenizer in the form in which transformers gives the ids of training."""
+"""Write a tokenizer's files for an export, so that transformers gives the ids that training gave."""
 
 import json
 from typing import Any
@@ -14,14 +14,14 @@ HARMLESS = ("chat_template", "model_max_length", "padding_side", "truncation_sid
 
 
 def stop_ids(tokenizer: Tokenizer) -> list[int]:
-    """The document separator, then those at which the model's makers stop, such as the end of a turn."""
+    """Return the document separator, and then the ids at which the model's makers stop, such as the end of a turn."""
     spec = tokenizer.spec()
     declared = [spec.ids[token] for token in spec.declared("eos_token")]
     return list(dict.fromkeys([tokenizer.eos_id, *spec.stop_ids, *declared]))
 
 
 def exported_spec(tokenizer: Tokenizer, spec: Spec) -> bytes:
-    """It adds the BOS of training and nothing else, and neither cuts, pads nor draws random numbers."""
+    """Make a tokenizer.json that adds only the BOS of training, and has no truncation, padding or dropout."""
     specials = spec.specials(tokenizer.eos_id, tokenizer.bos_id)
     added = {token["content"]: token for token in spec.added}
     for token in sorted(specials):
@@ -39,7 +39,9 @@ def exported_spec(tokenizer: Tokenizer, spec: Spec) -> bytes:
 
 
 def _post_processor(tokenizer: Tokenizer, spec: Spec) -> Tree | None:
-    if spec.template_ids() == ([] if tokenizer.bos_id is None else [tokenizer.bos_id], []):
+    opening, closing = spec.template_ids()
+    wanted_opening = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
+    if opening == wanted_opening and not closing:
         return spec.tree.get("post_processor")
     if tokenizer.bos_id is None:
         return None
@@ -49,7 +51,7 @@ def _post_processor(tokenizer: Tokenizer, spec: Spec) -> Tree | None:
 
 
 def exported_settings(tokenizer: Tokenizer, spec: Spec, pretrained: bool, as_declared: bool) -> dict[str, Any]:
-    """tokenizer_config.json. `as_declared` keeps the original's, so that transformers treats the two alike."""
+    """Make tokenizer_config.json. `as_declared` keeps the original's, so that transformers treats the two alike."""
     specials = spec.specials(tokenizer.eos_id, tokenizer.bos_id)
     eos = spec.tokens[tokenizer.eos_id]
     if as_declared:
@@ -64,7 +66,7 @@ def exported_settings(tokenizer: Tokenizer, spec: Spec, pretrained: bool, as_dec
             elif named and key.endswith("_token"):
                 settings[key] = named[0]
         # A model's own class rebuilds a part of tokenizer.json: GPT-2's drops SmolLM2's splitting of digits.
-        settings["tokenizer_class"] = "Qwen2Tokenizer" if _is_qwen2s(spec) else PLAIN_CLASS
+        settings["tokenizer_class"] = "Qwen2Tokenizer" if _fits_qwen2_class(spec) else PLAIN_CLASS
         is_chat = pretrained and ("chat_template" in settings or CHAT_TEMPLATE in spec.files)
         if not (is_chat and "eos_token" in settings):  # a chat template may end its turns with that token
             settings["eos_token"] = eos
@@ -78,8 +80,8 @@ def exported_settings(tokenizer: Tokenizer, spec: Spec, pretrained: bool, as_dec
     }
 
 
-def _is_qwen2s(spec: Spec) -> bool:
-    """Whether it names Qwen2's class, and has the rules that this class would put in the place of its own."""
+def _fits_qwen2_class(spec: Spec) -> bool:
+    """Whether it names Qwen2's class, and already has the rules that this class would impose on it."""
     if not str(spec.settings.get("tokenizer_class")).startswith("Qwen2Tokenizer"):
         return False
     from transformers import Qwen2Tokenizer

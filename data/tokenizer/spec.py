@@ -1,4 +1,4 @@
-"""What a tokenizer's files say: its tokens, which of them are special, and what decides its ids."""
+"""Read a tokenizer's files: its tokens, which of them are special, and the rules that decide its ids."""
 
 import hashlib
 import json
@@ -29,10 +29,12 @@ MODEL_OPTIONS = (
     "ignore_merges",
 )
 
-Tree = dict[str, Any]
+type Tree = dict[str, Any]  # a JSON object
 
 
 class Spec:
+    """`tree` is the parsed tokenizer.json, `settings` is tokenizer_config.json, and `library` the loaded tokenizer."""
+
     def __init__(self, name: str, files: dict[str, bytes]) -> None:
         self.name = name
         self.files = files
@@ -44,11 +46,11 @@ class Spec:
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"the {SPEC} of {name} cannot be read: {error}") from None
         self.ids: dict[str, int] = self.library.get_vocab()
-        self.kind = type(self.library.model).__name__  # older files do not say
+        self.kind = type(self.library.model).__name__  # older files do not name their kind of model
 
     @cached_property
     def tokens(self) -> dict[int, str]:
-        """As the file spells them. The library's `id_to_token` gives Llama 2's `</s>` as `▁</s>`."""
+        """The tokens by id, as the file spells them. The library's `id_to_token` gives Llama 2's `</s>` as `▁</s>`."""
         return {number: token for token, number in self.ids.items()}
 
     @property
@@ -56,7 +58,7 @@ class Spec:
         return self.tree.get("added_tokens") or []
 
     def declared(self, key: str) -> list[str]:
-        """The tokens that a key of tokenizer_config.json names, as far as the tokenizer has them."""
+        """Return the tokens that a key of tokenizer_config.json names, leaving out any that the tokenizer lacks."""
         value = self.settings.get(key)
         named = value if isinstance(value, list) else [value]
         contents = (token.get("content") if isinstance(token, dict) else token for token in named)
@@ -69,14 +71,14 @@ class Spec:
         return next((number for number in (*named, *self.stop_ids, *closing) if number in self.tokens), None)
 
     def bos_id(self) -> int | None:
-        """The token that the tokenizer puts before each text. A `bos_token` alone does not say that it does."""
+        """Return the token that is put before each text. Many tokenizers declare a `bos_token` and never add it."""
         opening, _ = self.template_ids()
         if not opening and self.settings.get("add_bos_token"):
             opening = [self.ids[token] for token in self.declared("bos_token")]
         return opening[0] if opening else None
 
     def template_ids(self) -> tuple[list[int], list[int]]:
-        """The ids that the post-processor puts before a text, and after it."""
+        """Return the ids that the post-processor puts before a text, and after it."""
         probe = tokenizers.Tokenizer(tokenizers.models.WordLevel({"text": 0}, "text"))
         if self.library.post_processor is not None:
             probe.post_processor = self.library.post_processor
@@ -85,7 +87,7 @@ class Spec:
         return encoding.ids[:place], encoding.ids[place + 1 :]
 
     def specials(self, eos_id: int, bos_id: int | None) -> set[str]:
-        """The tokens that stand for no text."""
+        """Return the tokens that stand for no text."""
         model = self.tree["model"]
         marked = {token["content"] for token in self.added if token["special"]}
         for key in self.settings:
@@ -96,10 +98,10 @@ class Spec:
         numbers = (eos_id, bos_id, model.get("unk_id"), self.ids.get(model.get("unk_token")))
         return specials | {self.tokens[number] for number in numbers if number is not None}
 
-    def for_text(self, specials: Collection[str]) -> Tree:
-        """A tokenizer.json that draws no random numbers, drops no character, and cannot spell a special token.
+    def strict_tree(self, specials: Collection[str]) -> Tree:
+        """Make a tokenizer.json that draws no random numbers, drops no character, and cannot spell a special token.
 
-        A model may hold `</s>` as a piece like any other, so each special token gets a name that no text has.
+        A vocabulary may hold `</s>` as an ordinary piece, so each special token is renamed with a Unicode noncharacter.
         """
         hidden = {token: f"\ufdd0{self.ids[token]}\ufdd0" for token in specials}
         model = self.tree["model"] | {"type": self.kind}
@@ -107,7 +109,8 @@ class Spec:
             model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         else:
             # Without an unknown token, BPE drops what it cannot spell. One that is not in the vocabulary is an error.
-            model["unk_token"] = min((hidden[token] for token in specials if token in model["vocab"]), default="\ufdd0")
+            in_vocabulary = [hidden[token] for token in specials if token in model["vocab"]]
+            model["unk_token"] = min(in_vocabulary, default="\ufdd0")
             model["vocab"] = {hidden.get(piece, piece): number for piece, number in model["vocab"].items()}
         if self.kind == "BPE":
             model["dropout"] = None
@@ -124,10 +127,11 @@ class Spec:
         if written and isinstance(written[0], str):
             written = (merge.split(" ") for merge in written if not merge.startswith("#version"))
         pairs = list(map(tuple, written))
-        return list(dict.fromkeys(reversed(pairs)))[::-1]  # a merge that is listed twice has its last rank
+        last_first = dict.fromkeys(reversed(pairs))  # a merge that is listed twice has its last rank
+        return list(reversed(last_first))
 
     def _merges(self, specials: Collection[str]) -> list[tuple[str, ...]]:
-        """Without those that make or use a special token."""
+        """Return the merges in order, without those that make or use a special token."""
         prefix = len(self.tree["model"].get("continuing_subword_prefix") or "")
         return [
             pair
@@ -136,33 +140,34 @@ class Spec:
         ]
 
     def identity(self, specials: Collection[str]) -> str:
-        """A digest of all that decides a text's ids, and of nothing else. Special tokens have no part in it."""
+        """Hash everything that decides a text's ids, and nothing else. Special tokens have no part in it."""
         model = self.tree["model"]
         pieces = sorted(item for item in self.ids.items() if item[0] not in specials)
-        matched = sorted(
-            [token["content"], *(bool(token.get(flag)) for flag in MATCHING)]
-            for token in self.added
-            if not token["special"] and token["content"] not in specials
-        )
+        matched = []
+        for token in self.added:
+            if not token["special"] and token["content"] not in specials:
+                flags = [bool(token.get(flag)) for flag in MATCHING]
+                matched.append([token["content"], *flags])
         ranks: list[Any] = []
         if self.kind == "BPE":
             ranks = self._merges(specials)
         if self.kind == "Unigram":  # loading and saving can change a score's last digit
             scores = [score for piece, score in model["vocab"] if piece not in specials]
             ranks = np.array(scores, np.float32).tolist()
-        return _digest([self.rules(), pieces, matched, ranks])
+        return _digest([self.rules(), pieces, sorted(matched), ranks])
 
     def rules(self) -> Tree:
-        """How a text is prepared and split, in one form however the file wrote it."""
+        """Describe how a text is normalised and split, in one form however the file wrote it."""
+        model = self.tree["model"]
         return {
             "model": self.kind,
-            "options": {key: value for key in MODEL_OPTIONS if (value := self.tree["model"].get(key))},
+            "options": {key: model[key] for key in MODEL_OPTIONS if model.get(key)},
             "normalizer": _steps_of(self.library.normalizer),
             "pre_tokenizer": _steps_of(self.library.pre_tokenizer),
         }
 
     def fingerprint(self) -> str:
-        """A digest of the file as it was saved. It must never change, since checkpoints know their data by it."""
+        """Hash the file as it was saved. This must never change, since checkpoints recognise their data by it."""
         written = self.tree["model"].get("merges", [])
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in written]
         return _digest([self.ids, merges, self.tree.get("normalizer"), self.tree.get("pre_tokenizer")])
@@ -179,14 +184,14 @@ def library_of(spec: bytes) -> tokenizers.Tokenizer:
 
 
 def _as_lines(merges: list[tuple[str, ...]]) -> list[Any]:
-    """The older form of merges, if it can hold them. After reading pairs, the library encodes a quarter slower."""
+    """Write merges in their older form where possible. Given pairs, the library encodes a quarter slower."""
     lines = [" ".join(pair) for pair in merges]
     is_ambiguous = any(line.count(" ") != 1 or line.startswith("#version") for line in lines)
     return merges if is_ambiguous else lines
 
 
 def _steps_of(part: Any) -> list[Tree]:
-    """The library's own form of a normalizer or a pre-tokenizer has every default filled in."""
+    """List the steps of a normalizer or a pre-tokenizer in the library's own form, with every default filled in."""
     return [] if part is None else list(_flattened(json.loads(part.__getstate__())))
 
 
@@ -206,9 +211,10 @@ def _digest(content: list[Any]) -> str:
 
 
 def bytes_spec() -> bytes:
-    """A tokenizer.json in which each byte is its own id, and the EOS is 256."""
+    """Make a tokenizer.json in which each byte is its own id, and the EOS is 256."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
-    letters = sorted(byte_level.alphabet())  # a printable byte is itself; the others follow in order
+    # In this alphabet a printable byte stands for itself, and the others take the letters above 255 in order.
+    letters = sorted(byte_level.alphabet())
     stand_ins = (letter for letter in letters if ord(letter) > 255)
     vocabulary = {chr(byte) if chr(byte) in letters else next(stand_ins): byte for byte in range(256)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary | {SEPARATOR: 256}, []))

@@ -4,8 +4,9 @@ from pydantic import BaseModel
 
 from longcarry.configs.schema import Config
 from longcarry.data.loader import samplers
-from longcarry.data.loader.lanes import Cursor, SourceCursor
+from longcarry.data.loader.lanes import Cursor
 from longcarry.data.loader.mixture import Mixture
+from longcarry.data.loader.source_reader import SourceCursor
 
 
 class SourceRecord(BaseModel):

@@ -14,9 +14,10 @@ from safetensors import safe_open
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
-from longcarry.data.loader.lanes import Cursor, Lane, SourceCursor
+from longcarry.data.loader.lanes import Cursor, Lane
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.replay import FirstVersionLane, LaneOf, cursor_after
+from longcarry.data.loader.source_reader import SourceCursor
 from longcarry.launch.checkpoint.format import RECORD, Checkpoint, by_step, lane_file, read_checkpoint, verify
 from longcarry.launch.checkpoint.stream import stream_of
 

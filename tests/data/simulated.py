@@ -10,7 +10,7 @@ from longcarry.data.shards.manifest import END, Manifest, Shard
 from longcarry.data.tokenizer import BYTES
 
 
-class Indexed(Corpus):
+class SimulatedCorpus(Corpus):
     def __init__(self, lengths, lanes, documents_a_shard=1000):
         self.indexes = {}
         shards = []
@@ -19,14 +19,14 @@ class Indexed(Corpus):
             name = str(len(shards))
             self.indexes[name] = np.stack([ends] * 3)
             shards.append(Shard(file=name, index=name, bytes=0, documents=len(ends), tokens=ends[-1], index_crc32=0))
-        super().__init__("outline", lanes, Manifest.model_validate({"tokenizer": BYTES._asdict(), "shards": shards}))
+        super().__init__("simulated", lanes, Manifest.model_validate({"tokenizer": BYTES._asdict(), "shards": shards}))
 
     def index(self, shard):
         return self.indexes[shard.index]
 
 
 def simulated_corpus(lengths, lanes):
-    return IndexOnlyCorpus(Indexed(np.array(lengths), lanes))
+    return IndexOnlyCorpus(SimulatedCorpus(np.array(lengths), lanes))
 
 
 def books(count):

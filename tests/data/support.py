@@ -38,7 +38,8 @@ def write_tar(path, members):
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w:gz" if path.name.endswith("gz") else "w") as tar:
         for name, content in members:
-            data, entry = content.encode() if isinstance(content, str) else content, tarfile.TarInfo(name)
+            data = content.encode() if isinstance(content, str) else content
+            entry = tarfile.TarInfo(name)
             entry.size = len(data)
             tar.addfile(entry, io.BytesIO(data))
     return path

@@ -38,7 +38,8 @@ from tests.data.support import (
     write_tar,
 )
 
-ALL, EOS = TEXTS + numbered(40), 256
+ALL = TEXTS + numbered(40)
+EOS = 256
 MEMBERS = {
     "txt": lambda text: text,
     "text.json": lambda text: {"url": "a", "text": text},
@@ -83,7 +84,8 @@ def test_tars_are_indexed_once_into_the_cache_and_again_when_they_change(tmp_pat
             corpus = opened(folder)
         return [Path(call.args[0].path).name for call in reads.call_args_list], corpus
 
-    (names, first), (again, _) = indexed(), indexed()
+    (names, first) = indexed()
+    (again, _) = indexed()
     assert len(names) == 3 and again == [] and contents(folder) == before
     assert sum(map(len, contents(cache).values())) < len(before["0.tar"]) / 4
     next(cache.glob("*.members")).unlink()
@@ -118,7 +120,8 @@ def test_a_glob_a_brace_pattern_a_folder_and_a_list_resolve_alike(tmp_path):
 @pytest.mark.parametrize("header", [0, 1, 4])
 @pytest.mark.parametrize("harm", ["cut at", "cut in", "cut after", "flipped", "zeroed"])
 def test_a_damaged_tar_is_named(tmp_path, harm, header):
-    data, at = bytearray((tar := text_tar(tmp_path / "a.tar", "abcde")).read_bytes()), 1024 * header
+    data = bytearray((tar := text_tar(tmp_path / "a.tar", "abcde")).read_bytes())
+    at = 1024 * header
     cut = {"cut at": at, "cut in": at + 100, "cut after": at + 512}.get(harm)
     data[at : at + 512] = (
         bytes(512) if harm == "zeroed" else bytes([data[at] ^ (harm == "flipped")]) + data[at + 1 :][:511]
@@ -134,7 +137,8 @@ def test_a_damaged_tar_is_named(tmp_path, harm, header):
 
 def test_a_flipped_bit_is_found_by_gzips_checksum_or_by_ours(tmp_path, cache):
     plain = text_tar(tmp_path / "a.tar", ALL * 8)
-    (stored := tmp_path / "b.tar.gz").write_bytes(gzip.compress(plain.read_bytes(), compresslevel=0))
+    stored = tmp_path / "b.tar.gz"
+    stored.write_bytes(gzip.compress(plain.read_bytes(), compresslevel=0))
     flip(stored, stored.read_bytes().rindex(b"document"))
     with refused("b.tar.gz"):
         opened(stored)
@@ -209,7 +213,8 @@ def test_chosen_members_are_read_by_their_own_extension_and_must_be_of_one_kind(
 
 
 def test_a_named_file_or_a_tar_that_cannot_be_read_is_not_passed_over(tmp_path):
-    tar, lines = text_tar(tmp_path / "a.tar", "a"), json_lines(tmp_path / "a.jsonl", "b")
+    tar = text_tar(tmp_path / "a.tar", "a")
+    lines = json_lines(tmp_path / "a.jsonl", "b")
     assert texts(tmp_path) == texts(tmp_path / "a.*") == ["a"]
     (tmp_path / "b.tar.lz4").write_bytes(b"x")
     for way, name in (([tar, lines], "a.jsonl"), (tmp_path / "a.{tar,jsonl}", "a.jsonl"), (tmp_path, "b.tar.lz4")):
@@ -219,7 +224,8 @@ def test_a_named_file_or_a_tar_that_cannot_be_read_is_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("pattern", ["*.tar", "{0..1}.tar"])
 def test_a_saved_source_keeps_its_links_and_its_folder_may_have_any_name(tmp_path, monkeypatch, pattern):
-    (folder := tmp_path / "runs [v1] {a,b}").mkdir()
+    folder = tmp_path / "runs [v1] {a,b}"
+    folder.mkdir()
     for n in "01":
         (folder / f"{n}.tar").symlink_to(text_tar(tmp_path / f"blobs/{n}", n))
     monkeypatch.chdir(folder)
@@ -264,7 +270,8 @@ def test_a_member_of_json_lines_is_not_one_document(tmp_path):
 def test_a_link_is_not_passed_over(tmp_path):
     with tarfile.open(text_tar(tmp_path / "a.tar", "ab"), "a") as tar:
         link = tarfile.TarInfo("d.txt")
-        link.type, link.linkname = tarfile.LNKTYPE, "0.txt"
+        link.type = tarfile.LNKTYPE
+        link.linkname = "0.txt"
         tar.addfile(link)
     with refused("member d.txt: is a link"):
         opened(tmp_path / "a.tar")
@@ -297,7 +304,8 @@ def test_token_shards_need_their_tokenizer_stated_and_a_wrong_one_is_noticed(tmp
     monkeypatch.setattr(external, "TOKENS_WITHOUT_EOS", 5)
     with refused("probably another tokenizer's ids"):
         opened(tar)
-    as_windows, as_documents = opened(tar, windows=True), opened(tar, windows=False)
+    as_windows = opened(tar, windows=True)
+    as_documents = opened(tar, windows=False)
     assert (as_windows.manifest.tokens, as_documents.manifest.tokens) == (6, 8)
 
 
@@ -319,16 +327,20 @@ def test_windows_are_told_from_documents(tmp_path, arrays, windows, read):
 @given(st.lists(st.lists(st.sampled_from([1, 2, EOS]), max_size=6), min_size=1, max_size=6), st.integers(1, 9))
 def test_a_window_is_split_at_its_eos_ids_and_nothing_passes_to_the_next(tmp_path_factory, tails, chunk):
     """Each window opens with an id of its own, and is mixed with documents, which open with `d`."""
-    folder, windows = tmp_path_factory.mktemp("windows"), {10 + n: [10 + n, *tail] for n, tail in enumerate(tails)}
+    folder = tmp_path_factory.mktemp("windows")
+    windows = {10 + n: [10 + n, *tail] for n, tail in enumerate(tails)}
     corpora = (
         opened(windows_tar(folder / "a.tar", windows.values()), windows=True),
         opened(text_tar(folder / "b.tar", ["do"])),
     )
-    mixture, cursor, parts = Mixture(tuple(map(Part, "ab", corpora, (0.7, 0.3)))), None, []
+    mixture = Mixture(tuple(map(Part, "ab", corpora, (0.7, 0.3))))
+    cursor = None
+    parts = []
     for _ in range(60 // chunk):
         parts.append(np.concatenate(pack([lane := Lane(mixture, 0, 1, 0, cursor)], 1, chunk)))
         cursor = lane.cursor
-    (tokens, starts, targets), at = np.concatenate(parts, 1).tolist(), 0
+    (tokens, starts, targets) = np.concatenate(parts, 1).tolist()
+    at = 0
     while at + 8 < len(tokens):
         whole = windows.get(tokens[at], [*b"do", EOS])
         end = at + len(whole)

@@ -74,7 +74,8 @@ def config(tmp_path, ours):
     text_tar(tmp_path / "prose.tar", numbered(20, "prose"))
     train = {"ours": str(ours)} | {name: str(tmp_path / f"{name}.tar") for name in ("prose", "windows")}
     data = {"train": train, "tokenizer": "bytes", "lanes": 3, "chunk": 40, "chunks_per_step": 2, "ramp": [[2, 1]]}
-    (path := tmp_path / "a.yaml").write_text(json.dumps({"base": "tiny", "run_dir": f"{tmp_path}/run", "data": data}))
+    path = tmp_path / "a.yaml"
+    path.write_text(json.dumps({"base": "tiny", "run_dir": f"{tmp_path}/run", "data": data}))
     return path
 
 

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from longcarry.configs.data import DataConfig
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import batches, pack
-from longcarry.data.loader.lanes import MASKED, Lane, SourceCursor
+from longcarry.data.loader.lanes import MASKED, Lane
 from longcarry.data.loader.layout import assign_lanes
 from longcarry.data.loader.mixture import Mixture, Part
 from longcarry.data.loader.replay import FirstVersionLane
 from longcarry.data.loader.shuffle import permutation, shuffled
+from longcarry.data.loader.source_reader import SourceCursor
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
@@ -43,7 +44,9 @@ def corpus_of(tmp_path_factory):
 @given(lengths, st.integers(1, 70), st.integers(1, 200))
 def test_a_cut_or_a_resume_changes_no_token_start_or_target(corpus_of, lengths, chunk, count):
     corpus = corpus_of(lengths, 2, 100)
-    whole, cursor, parts = pack([Lane(corpus, 1, 2, 0)], 1, chunk * min(count, 600 // chunk)), None, []
+    whole = pack([Lane(corpus, 1, 2, 0)], 1, chunk * min(count, 600 // chunk))
+    cursor = None
+    parts = []
     for _ in range(min(count, 600 // chunk)):
         lane = Lane(corpus, 1, 2, 0, cursor)
         parts.append(pack([lane], 1, chunk))
@@ -51,7 +54,7 @@ def test_a_cut_or_a_resume_changes_no_token_start_or_target(corpus_of, lengths, 
     for joined, expected in zip(zip(*parts, strict=True), whole, strict=True):
         assert np.array_equal(np.concatenate(joined, 1), expected)
     (tokens,), (starts,), (targets,) = whole
-    if max(lengths) == 700:  # which may be dealt in parts; see test_dealing.py
+    if max(lengths) == 700:  # which may be assigned in parts; see test_dealing.py
         return
     assert np.array_equal(targets[:-1], tokens[1:])
     assert np.array_equal(starts, [True, *(tokens[:-1] == EOS)])
@@ -70,10 +73,12 @@ def test_held_out_lanes_make_each_token_a_target_once(corpus_of, lengths, lanes)
 
 @pytest.mark.parametrize(("ranks", "micro_batch"), [(2, 2), (3, 1), (7, 4), (11, 1)])
 def test_a_lanes_chunks_are_the_same_on_any_layout(corpus_of, ranks, micro_batch):
-    corpus, data = corpus_of([900, *range(1, 40)], 11, 500), DataConfig(train="-", lanes=11, chunk=9, chunks_per_step=2)
+    corpus = corpus_of([900, *range(1, 40)], 11, 500)
+    data = DataConfig(train="-", lanes=11, chunk=9, chunks_per_step=2)
 
     def by_lane(ranks, micro_batch):
-        seen, passes = {}, set()
+        seen = {}
+        passes = set()
         for layout in (assign_lanes(data.lanes, micro_batch, rank, ranks) for rank in range(ranks)):
             passes.add((len(layout.groups), layout.rows))
             for batch in islice(batches(corpus, data, 0, layout, {}), 12):
@@ -94,26 +99,28 @@ def test_a_lanes_chunks_are_the_same_on_any_layout(corpus_of, ranks, micro_batch
 def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, documents):
     lengths = [1 + n % 2 * (shards == 3) for n in range(documents)]
     mixture = corpus_of(lengths, ranks, (sum(lengths) + documents) // shards)
-    corpus, data = mixture.parts[0].corpus, DataConfig(train="-", lanes=ranks, chunk=6)
+    corpus = mixture.parts[0].corpus
+    data = DataConfig(train="-", lanes=ranks, chunk=6)
     assert len(corpus.manifest.shards) == shards
 
     def first_step(rank, ranks):
         return next(batches(mixture, data, 0, assign_lanes(data.lanes, data.lanes, rank, ranks), {})).groups[0][0]
 
     assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
-    dealt = []
+    assigned = []
     for lane in range(ranks):
         for reader, (document, *_), *_ in Lane(mixture, lane, ranks, 0, (SourceCursor(round_robin=1),)).advance(10**9):
             if lane + reader.span * ranks >= corpus.spans:
                 break
-            dealt.append((int(document[0]) - 70_000, len(document)))
-    assert sorted(dealt) == list(enumerate(lengths))
+            assigned.append((int(document[0]) - 70_000, len(document)))
+    assert sorted(assigned) == list(enumerate(lengths))
 
 
 @pytest.fixture(scope="module")
 def mixture(corpus_of):
     """Of documents whose lengths differ tenfold from one source to the next."""
-    random, shares = np.random.default_rng(0), {"long": 0.1, "middling": 0.3, "short": 0.6}
+    random = np.random.default_rng(0)
+    shares = {"long": 0.1, "middling": 0.3, "short": 0.6}
     sizes = {"long": random.integers(1, 200, 30), "middling": random.integers(1, 40, 900), "short": [3, 4, 5]}
     return Mixture(tuple(Part(name, corpus_of(sizes[name], 4).parts[0].corpus, shares[name]) for name in shares))
 
@@ -132,7 +139,8 @@ def test_shares_hold_in_tokens_and_each_source_has_its_own_epochs(mixture):
 
 
 def test_over_a_thousand_documents_a_lane_shares_are_within_a_hundredth_of_their_weights(corpus_of):
-    random, shares = np.random.default_rng(0), (0.2, 0.3, 0.5)
+    random = np.random.default_rng(0)
+    shares = (0.2, 0.3, 0.5)
     corpora = [corpus_of(random.geometric(1 / mean, 400), 8).parts[0].corpus for mean in (120, 60, 30)]
     lanes = [Lane(Mixture(tuple(map(Part, "abc", corpora, shares))), lane, 8, 0) for lane in range(8)]
 
@@ -140,13 +148,15 @@ def test_over_a_thousand_documents_a_lane_shares_are_within_a_hundredth_of_their
         assert all(len(list(islice(lane.advance(10**9), 1000))) == 1000 for lane in lanes)
         return np.array([[place.taken for place in lane.cursor] for lane in lanes])
 
-    first, second = after_a_thousand_more(), after_a_thousand_more()
+    first = after_a_thousand_more()
+    second = after_a_thousand_more()
     assert first.sum(0) / first.sum() == pytest.approx(shares, abs=0.01)
     assert second.sum(0) / second.sum() == pytest.approx(shares, rel=0.01)
 
 
 def test_a_mixture_resumes_at_any_cut(mixture):
-    whole, cursor = pack([Lane(mixture, 1, 4, 0)], 1, 700), None
+    whole = pack([Lane(mixture, 1, 4, 0)], 1, 700)
+    cursor = None
     for begin in range(0, 700, 7):
         part = pack([lane := Lane(mixture, 1, 4, 0, cursor)], 1, 7)
         assert np.array_equal(part, np.stack(whole)[..., begin : begin + 7])
@@ -164,12 +174,14 @@ def test_a_long_document_stays_in_its_shard_and_is_checked_whole(tmp_path, monke
     monkeypatch.setattr("longcarry.data.shards.corpus.BLOCK", 4000)
     monkeypatch.setattr("longcarry.data.shards.long_documents.BLOCK", 4000)
     write_shards([document := np.arange(250_000) % 251], tmp_path, BYTES)
-    mixture, stream = Mixture.of(Corpus(tmp_path, 1)), np.tile([*document, 256], 2)
+    mixture = Mixture.of(Corpus(tmp_path, 1))
+    stream = np.tile([*document, 256], 2)
     lane = Lane(mixture, 0, 1, 0)
     tracemalloc.start()
     for begin in range(0, 300_000, 1500):
         assert np.array_equal(pack([lane], 1, 1500).targets[0], stream[begin + 1 : begin + 1501])
-    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    peak = tracemalloc.get_traced_memory()[1]
+    _ = tracemalloc.stop()
     assert peak < 200_000  # a fifth of the document
     flip(tmp_path / "shard-000000.tar", 900_000)
     for reader, tokens in ((Lane(mixture, 0, 1, 0), 1), (lane, 200_000)):  # before it begins, and in the middle

@@ -30,10 +30,13 @@ ALL = numbered(120)
 
 
 class Server:
-    """`faults` are dealt to the next requests: a status, "drop", "no ranges", or None for a right answer."""
+    """`faults` are assigned to the next requests: a status, "drop", "no ranges", or None for a right answer."""
 
     def __init__(self, application):
-        self.application, self.faults, self.requests, self._lock = application, deque(), [], threading.Lock()
+        self.application = application
+        self.faults = deque()
+        self.requests = []
+        self._lock = threading.Lock()
         self.refuses_lists = False
 
     def __call__(self, environ, start_response):
@@ -104,7 +107,8 @@ def s3(folder, loopback_only):
 
     server = Server(create_backend_app("s3"))
     with server.running() as os.environ["AWS_ENDPOINT_URL"]:
-        client, server.url = boto3.client("s3"), "s3://bucket"
+        client = boto3.client("s3")
+        server.url = "s3://bucket"
         client.create_bucket(Bucket="bucket")
         for key, content in contents(folder).items():
             client.put_object(Bucket="bucket", Key=key, Body=content)
@@ -115,7 +119,7 @@ def s3(folder, loopback_only):
 @pytest.fixture(autouse=True)
 def own_readers():
     """So that no test's reading ahead takes the next one's faults."""
-    with ThreadPoolExecutor(4) as readers, mock.patch("longcarry.data.loader.lanes._readers", readers):
+    with ThreadPoolExecutor(4) as readers, mock.patch("longcarry.data.loader.source_reader._prefetchers", readers):
         yield
 
 
@@ -172,7 +176,7 @@ def test_a_read_ahead_that_gave_up_is_tried_again_when_it_is_needed(web, folder,
     monkeypatch.setenv("LONGCARRY_RETRY_SECONDS", "0")
     web.faults += [503]
     lane = Lane(Mixture.of(corpus), 0, 2, 0)
-    assert lane.readers[0]._ahead.exception()
+    assert lane.readers[0]._prefetched.exception()
     assert pack([lane], 1, 50).tokens[0].tolist() == steps(opened(folder / "ours"), 1)[0][0][0][0]
 
 

@@ -83,7 +83,7 @@ def test_the_plan_tells_when_the_corpus_is_too_small_for_the_lanes():
 
 @settings(max_examples=25)
 @given(uneven, st.integers(1, 9), st.sampled_from([1000, 10**9]), st.integers(0, 9))
-def test_an_epoch_deals_each_token_once(tmp_path_factory, lengths, lanes, shard_tokens, seed):
+def test_an_epoch_assigns_each_token_once(tmp_path_factory, lengths, lanes, shard_tokens, seed):
     mixture, documents = numbered_tokens(tmp_path_factory.mktemp("shards"), lengths, lanes, shard_tokens)
     corpus = mixture.parts[0].corpus
     sampler = for_training(corpus, lanes, seed)
@@ -91,13 +91,13 @@ def test_an_epoch_deals_each_token_once(tmp_path_factory, lengths, lanes, shard_
     spans_an_entry = (
         1 if isinstance(sampler, RoundRobinSampler) else -(-corpus.tokens // (entries * corpus.span_tokens))
     )
-    dealt = []
+    assigned = []
     for lane in range(lanes):
         for reader, (document, *_), first, size, _ in Lane(mixture, lane, lanes, seed).advance(10**9):
             if lane + reader.span // spans_an_entry * lanes >= entries:
                 break
-            dealt += [*document.tolist(), EOS][first : first + size]
-    assert sorted(dealt) == [EOS] * len(lengths) + np.concatenate(documents).tolist()
+            assigned += [*document.tolist(), EOS][first : first + size]
+    assert sorted(assigned) == [EOS] * len(lengths) + np.concatenate(documents).tolist()
 
 
 @settings(max_examples=25)
@@ -196,7 +196,7 @@ def test_a_long_text_is_tokenised_once_and_its_parts_meet_despite_the_estimate(t
     assert "".join(part for _, part in sorted(parts)) == text
 
 
-def test_a_long_window_is_dealt_in_parts(tmp_path):
+def test_a_long_window_is_split_into_parts(tmp_path):
     window = np.random.default_rng(0).integers(250, 257, 2000)
     corpus = opened(write_tar(tmp_path / "a.tar", [("0.npy", npy(window))]), lanes=4, windows=True)
     batch = pack([Lane(Mixture.of(corpus), lane, 4, 0) for lane in range(4)], 4, 500)

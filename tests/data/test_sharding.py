@@ -41,7 +41,8 @@ def test_the_shuffle_follows_the_seed(tmp_path, files):
 def test_the_held_out_split_shares_no_document_with_the_rest(tmp_path, files):
     json_lines(files / "copies.jsonl", ALL)
     out = shard(tmp_path / "out", files, "--held-out=0.2")
-    train, validation = texts(out), texts(out / "validation")
+    train = texts(out)
+    validation = texts(out / "validation")
     assert sorted(train + validation) == sorted(2 * ALL) and set(train).isdisjoint(validation)
     assert len(validation) / 360 == pytest.approx(0.2, abs=0.07)
     assert texts(shard(tmp_path / "other", files, "--held-out=0.2", "--seed=1") / "validation") != validation
@@ -62,11 +63,11 @@ def test_tasks_and_workers_change_no_byte(tmp_path, files, capsys):
 
 
 @pytest.mark.parametrize("options", [OPTIONS, OPTIONS[:1]])
-def test_an_interruption_at_any_rename_loses_at_most_one_pile(tmp_path, options):
+def test_an_interruption_at_any_rename_loses_at_most_one_group(tmp_path, options):
     file = json_lines(tmp_path / "a.jsonl", ALL[:90])
     with mock.patch.object(Path, "replace", autospec=True, side_effect=Path.replace) as renames:
         expected = contents(shard(tmp_path / "whole", file, *options))
-    piles = sum(call.args[1].name.startswith("pile-") for call in renames.call_args_list)
+    groups = sum(call.args[1].name.startswith("pile-") for call in renames.call_args_list)
     for fatal in range(renames.call_count):
         left = iter(range(fatal))
 
@@ -79,16 +80,17 @@ def test_an_interruption_at_any_rename_loses_at_most_one_pile(tmp_path, options)
             with mock.patch.object(Path, "replace", rename), pytest.raises(SystemExit):
                 shard(tmp_path / str(fatal), file, *options)
             assert contents(shard(tmp_path / str(fatal), file, *options)) == expected
-        assert written.call_count <= piles + 1
+        assert written.call_count <= groups + 1
 
 
 def test_a_killed_command_leaves_no_worker_and_carries_on(tmp_path):
     """It cannot finish first: it names more bad records than a pipe holds, and nobody reads them."""
-    file, out = json_lines(tmp_path / "a.jsonl", [*(text * 200 for text in ALL), *[None] * 3000]), tmp_path / "out"
+    file = json_lines(tmp_path / "a.jsonl", [*(text * 200 for text in ALL), *[None] * 3000])
+    out = tmp_path / "out"
     options = [file, "--shard-tokens=500000", "--skip-bad"]
     command = [Path(sys.executable).with_name("longcarry"), "shard", *options, "--out", out, "--tokenizer=bytes"]
     with subprocess.Popen([*command, "--workers=2"], stderr=subprocess.PIPE) as process:
-        wait_until(lambda: any(out.glob(".partial/*/pile-0.json")), 60, "a pile")
+        wait_until(lambda: any(out.glob(".partial/*/pile-0.json")), 60, "a shard group")
         workers = psutil.Process(process.pid).children()
         process.kill()
     assert len(workers) >= 2 and not (out / "manifest.json").exists()
@@ -135,7 +137,8 @@ def test_a_trained_tokenizer_has_the_size_asked_for_and_stays_with_the_shards(tm
 
 
 def test_a_tokenizer_is_trained_again_when_its_input_is_mended(tmp_path, files):
-    options, good = [files, "--train-tokenizer=300", "--shard-tokens=1000"], (files / "5.jsonl").read_text()
+    options = [files, "--train-tokenizer=300", "--shard-tokens=1000"]
+    good = (files / "5.jsonl").read_text()
     (files / "5.jsonl").write_text(json.dumps({"text": "zzzz " * 500}) + "\noops")
     with pytest.raises(SystemExit, match="line 2: not JSON"):
         shard(tmp_path / "out", *options, tokenizer=None)
@@ -150,7 +153,8 @@ def test_a_long_text_is_tokenised_in_pieces_with_the_ids_of_the_whole(monkeypatc
     text = Path(json.decoder.__file__).read_text() + f"大きい、小さい。 {SEPARATOR} e\u0301" * 300
     library = tokenizers.Tokenizer(models.BPE())
     if style == "byte-level":
-        library.normalizer, library.pre_tokenizer = normalizers.NFC(), pre_tokenizers.ByteLevel()
+        library.normalizer = normalizers.NFC()
+        library.pre_tokenizer = pre_tokenizers.ByteLevel()
     else:  # whose tokens cross words
         library.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=[SEPARATOR], show_progress=False, max_token_length=12)

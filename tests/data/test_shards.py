@@ -35,7 +35,8 @@ def chat_tokenizer(tmp_path):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.enable_truncation(16)
-    (folder := tmp_path / "tokenizer").mkdir()
+    folder = tmp_path / "tokenizer"
+    folder.mkdir()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
     return folder, tokenizer

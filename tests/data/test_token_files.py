@@ -153,7 +153,8 @@ def test_ids_in_a_field_are_refused_until_the_user_says_that_they_are_ids(tmp_pa
 
 @pytest.mark.parametrize("printed", [json.dumps, lambda ids: " ".join(map(str, ids))])
 def test_a_text_file_of_printed_lists(tmp_path, printed):
-    (file := tmp_path / "a.txt").write_text("".join(printed(ids) + "\n" for ids in IDS))
+    file = tmp_path / "a.txt"
+    file.write_text("".join(printed(ids) + "\n" for ids in IDS))
     assert "Pass --ids" in refusal(tmp_path / "out", file)
     assert "pass --format lines" in refusal(tmp_path / "out", file, "--ids")
     assert texts(shard(tmp_path / "out", file, "--ids", "--format=lines")) == ALL
@@ -169,7 +170,8 @@ def test_what_is_no_document_of_ids_is_a_bad_record(tmp_path, text, said):
 
 @pytest.mark.parametrize("as_file", [True, False])
 def test_given_ids_get_the_tokenizers_bos_once(tmp_path, as_file):
-    bos, eos = 1, 2
+    bos = 1
+    eos = 2
     if as_file:
         np.array([300, 301, eos, bos, 302, eos], "<u2").tofile(path := tmp_path / "a.bin")
     else:
