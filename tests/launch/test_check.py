@@ -22,7 +22,8 @@ def bytes_in_tensors():
 
 
 def held_between_passes(ranks, config):
-    before, engine = bytes_in_tensors(), started(config, ranks)
+    before = bytes_in_tensors()
+    engine = started(config, ranks)
     states = [engine.zero_state() for _ in range(config.data.lanes // ranks.size)]
     engine.backward(engine.forward(random_rows(1, 16), states[0]).loss)
     return bytes_in_tensors() - before, engine.shapes

@@ -55,9 +55,8 @@ def step_on(engine, rows, states):
 
     layout = assign_lanes(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    values = take_step(
-        engine, layout, Batch(groups, {}), schedules_of(engine.config), train_state := TrainState(states)
-    )
+    train_state = TrainState(states)
+    values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), train_state)
     states[:] = train_state.states
     return values
 
@@ -69,8 +68,11 @@ def one_step(ranks, config, rows):
 
 @each_stage
 def test_unequal_targets_and_a_wholly_masked_micro_batch_give_one_processs_gradient(configured):
-    config, rows = configured("data.lanes=4"), random_rows(4, 16)
-    rows.targets[1], rows.targets[3, 2:], rows.targets[0, :3] = MASKED, MASKED, MASKED
+    config = configured("data.lanes=4")
+    rows = random_rows(4, 16)
+    rows.targets[1] = MASKED
+    rows.targets[3, 2:] = MASKED
+    rows.targets[0, :3] = MASKED
     model = initialise(Decoder(config.model), config.seed)
     expected = summed_loss(model, rows, State.zeros(config.model, 4))[0] / (rows.targets >= 0).sum()
     expected.backward()
@@ -93,7 +95,9 @@ def test_zero_3_keeps_no_weight_whole_so_small_models_do_not_pass_by_luck(config
 
 
 def gradients_of_one_and_of_many(ranks, config, many):
-    engine, micro, gradients = started(config, ranks), random_rows(1, 2), []
+    engine = started(config, ranks)
+    micro = random_rows(1, 2)
+    gradients = []
     for count in (1, many):
         for _ in range(count):
             engine.backward(engine.forward(micro, engine.zero_state()).loss)
@@ -128,14 +132,16 @@ def test_under_bf16_a_long_half_life_is_kept_and_gate_biases_move(configured):
 
 
 def poisoned_step(ranks, config):
-    engine, rows = started(config, ranks), random_rows(2, 16)
+    engine = started(config, ranks)
+    rows = random_rows(2, 16)
     rows.starts[:] = False
     states = [engine.zero_state()]
     step_on(engine, rows, states)
     before = [flat(whole(engine, slot)) for slot in ("weight", "exp_avg", "exp_avg_sq")]
     if ranks.rank == 1:
         states[0].layers[1].memories["c"][0, 0] = math.nan
-    skipped, position = step_on(engine, rows, states), states[0].position.item()
+    skipped = step_on(engine, rows, states)
+    position = states[0].position.item()
     unchanged = all(map(torch.equal, before, (flat(whole(engine, s)) for s in ("weight", "exp_avg", "exp_avg_sq"))))
     return skipped["grad_norm"], unchanged, position, step_on(engine, rows, states)["grad_norm"], engine.updates
 
@@ -153,7 +159,8 @@ def test_a_nan_on_one_rank_skips_the_step_on_all_and_restarts_its_lane(configure
 def waits_for_the_device(ranks, config):
     from deepspeed.accelerator import get_accelerator
 
-    engine, counts = started(config, ranks), []
+    engine = started(config, ranks)
+    counts = []
     for lanes in (1, 1, 1, 1, 6):  # DeepSpeed's timers begin after a few steps
         with mock.patch.object(get_accelerator(), "synchronize") as synchronize:
             step_on(engine, random_rows(lanes, 16), [engine.zero_state()] * lanes)
@@ -170,7 +177,8 @@ def test_the_host_waits_for_the_device_no_more_often_with_more_micro_batches(con
 def misaligned_in_a_pass(ranks, config):
     from longcarry.model.block import Block
 
-    engine, found = started(config, ranks), {}
+    engine = started(config, ranks)
+    found = {}
 
     def look(block, _):
         found.update({weight: weight.data_ptr() % 16 for weight in block.parameters()})
@@ -200,7 +208,7 @@ def test_zero_3_does_not_replace_linear_with_what_torch_2_11_cannot_compile(conf
     assert on_ranks(1, linear_is_torchs_own, configured()) == [True]
 
 
-def graphs_after_the_rehearsal(ranks, config):
+def graphs_after_the_dry_step(ranks, config):
     from torch._dynamo.utils import counters
 
     from longcarry.launch.engine.engine import Engine
@@ -211,17 +219,18 @@ def graphs_after_the_rehearsal(ranks, config):
     with torch.compiler.set_stance(force_backend="eager"):
         engine = Engine(config, Execution(compiled=True), 1, ranks)
         start_engine(engine, lambda name, shape: initial_weight(config.model, config.seed, name, shape))
-        rehearsed = counters["stats"]["unique_graphs"]
-        batch, train_state = Batch([[random_rows(1, 16) for _ in range(3)]], {}), TrainState([engine.zero_state()])
+        at_start = counters["stats"]["unique_graphs"]
+        batch = Batch([[random_rows(1, 16) for _ in range(3)]], {})
+        train_state = TrainState([engine.zero_state()])
         coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
         with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
             take_step(engine, assign_lanes(1, 1, 0, 1), batch, schedules_of(engine.config), train_state)
-    return rehearsed, counters["stats"]["unique_graphs"], lost.call_count
+    return at_start, counters["stats"]["unique_graphs"], lost.call_count
 
 
 @pytest.mark.parametrize("zero", [3])
 def test_an_exact_step_compiles_nothing_new_and_zero_3_keeps_fetching_ahead(configured):
     config = configured("train.carry=exact", "data.chunks_per_step=3", "model.moda=null", "data.validation=null")
-    ((rehearsed, after_a_step, lost_traces),) = on_ranks(1, graphs_after_the_rehearsal, config)
-    assert rehearsed == after_a_step == 7  # three kinds of pass through a layer and an injector, and the loss
+    ((at_start, after_a_step, lost_traces),) = on_ranks(1, graphs_after_the_dry_step, config)
+    assert at_start == after_a_step == 7  # three kinds of pass through a layer and an injector, and the loss
     assert lost_traces == 0

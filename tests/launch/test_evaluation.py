@@ -42,19 +42,23 @@ def evaluated(run, data, out, *options, ranks=1):
 @torch.no_grad()
 def logits_of(model, document, forgetful=False):
     """A window at a time."""
-    state, logits, tokens = State.zeros(model.config, 1), [], torch.tensor(document.astype(int))[None]
+    state = State.zeros(model.config, 1)
+    logits = []
+    tokens = torch.tensor(document.astype(int))[None]
     for begin in range(0, len(document), model.config.window):
         if forgetful:
             cleared = (one.of(one.cache, {key: 0 * x for key, x in one.memories.items()}) for one in state.layers)
             state = state._replace(layers=tuple(cleared))
         part = tokens[:, begin : begin + model.config.window]
         output = model(part, begin + torch.arange(part.shape[1])[None] == 0, state)
-        logits, state = [*logits, output.logits[0]], output.state
+        logits = [*logits, output.logits[0]]
+        state = output.state
     return torch.cat(logits)
 
 
 def test_the_figures_are_those_of_each_document_alone_on_any_ranks_and_chunks(run, config_file, tmp_path):
-    data, (model, _) = config_file.parent / "validation", open_model(str(run))
+    data = config_file.parent / "validation"
+    model, _ = open_model(str(run))
     record, output = evaluated(run, data, tmp_path, "--chunk", 21, "--micro-batch", 1, "--recall", ranks=3)
     documents = counting_documents(9, seed=1)
     for key, forgetful in (("loss", False), ("cleared_loss", True)):
@@ -80,7 +84,8 @@ def test_the_figures_are_those_of_each_document_alone_on_any_ranks_and_chunks(ru
 def test_the_probe_scores_the_answer_alone(run, config_file, tmp_path):
     record, _ = evaluated(run, config_file.parent / "validation", tmp_path, "--chunk", 13, "--micro-batch", 5, ranks=2)
     documents = [Recall(BYTES).document(key, distance) for key in range(len(KEYS)) for distance in range(20, 24)]
-    model, answers = open_model(str(run))[0], torch.tensor([int(document[-1]) for document in documents])
+    model = open_model(str(run))[0]
+    answers = torch.tensor([int(document[-1]) for document in documents])
     logits = torch.stack([logits_of(model, document[:-1])[-1] for document in documents])
     (point,) = record["recall"]
     assert point["loss"] == pytest.approx(F.cross_entropy(logits, answers).item(), rel=1e-5)
@@ -114,8 +119,10 @@ def test_the_recall_task_states_its_key_once_at_the_distance_asked_for(tmp_path)
 
 @pytest.mark.parametrize("kind", ["ByteLevel", "Metaspace"])
 def test_tokens_add_up_to_the_bytes_of_their_text(tmp_path, kind):
-    text, made = " größer 漢字 than the 🙂 other" * 3, Tokenizer(models.BPE())
-    made.pre_tokenizer, made.decoder = getattr(pre_tokenizers, kind)(), getattr(decoders, kind)()
+    text = " größer 漢字 than the 🙂 other" * 3
+    made = Tokenizer(models.BPE())
+    made.pre_tokenizer = getattr(pre_tokenizers, kind)()
+    made.decoder = getattr(decoders, kind)()
     made.train_from_iterator([text], trainers.BpeTrainer(vocab_size=35, special_tokens=["<|endoftext|>"]))
     made.save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(str(tmp_path))

@@ -17,7 +17,8 @@ from longcarry.model.state import State
 from tests.launch.plain import summed_loss
 from tests.launch.ranks import on_ranks
 
-CHUNKS, CHUNK = 8, 5
+CHUNKS = 8
+CHUNK = 5
 
 
 def gradients(ranks, config, weights, rows):
@@ -32,7 +33,8 @@ def gradients(ranks, config, weights, rows):
     start_engine(engine, lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
-    take_step(engine, layout, batch, schedules_of(config), train_state := TrainState([engine.zero_state()]))
+    train_state = TrainState([engine.zero_state()])
+    take_step(engine, layout, batch, schedules_of(config), train_state)
     return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states[0].layers[1].memories["c"]
 
 

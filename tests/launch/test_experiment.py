@@ -25,7 +25,8 @@ from tests.runs import counting_documents
 
 @pytest.fixture(scope="module")
 def original(config_file, tmp_path_factory):
-    train(config_file, run_dir := tmp_path_factory.mktemp("original"))
+    run_dir = tmp_path_factory.mktemp("original")
+    train(config_file, run_dir)
     return run_dir
 
 
