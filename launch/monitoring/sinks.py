@@ -128,10 +128,12 @@ def _step_of(line: bytes) -> float:
 
 
 def _tag(name: str) -> str:
-    """TensorBoard makes a section of what comes before the first slash."""
-    if "/" in name:
-        part, quantity, which = name.split("/", 2)
-        if part not in ("data", "val"):  # then it is a memory's name, and `which` is a layer
-            which = f"layer_{int(which):02d}"
-        return f"{part}_{quantity}/{which}"
-    return f"speed/{name}" if name in SPEED else f"train/{name}"
+    """A metric's name in TensorBoard, which makes a section of what comes before the first slash."""
+    if "/" not in name:
+        return f"speed/{name}" if name in SPEED else f"train/{name}"
+    if name.count("/") == 1:
+        return name
+    part, quantity, which = name.split("/", 2)
+    if part not in ("data", "val") and which.isdecimal():  # then `part` is a memory's name, and `which` is a layer
+        which = f"layer_{int(which):02d}"
+    return f"{part}_{quantity}/{which}"
