@@ -12,7 +12,7 @@ from longcarry.data.loader.source_reader import SourceCursor
 class SourceRecord(BaseModel):
     fingerprint: str
     share: float
-    crowded: bool = False  # whether a run that version 1 began must deal it anew; see `samplers.is_crowded`
+    crowded: bool = False  # whether a run that version 1 began must begin a new epoch of it; see `samplers.is_crowded`
 
 
 class Stream(BaseModel):
@@ -59,10 +59,10 @@ class Stream(BaseModel):
         changes = []
         if anew := self._dealt_anew(now):
             changes.append(
-                f"lanes repeated each other in {', '.join(anew)}, so a new epoch deals it in equal stretches"
+                f"lanes repeated each other in {', '.join(anew)}, so a new epoch splits it into equal partitions"
             )
         if len(now.sources) > 1:
-            changes.append("the lanes now take the sources in shifts, so that every step holds the shares")
+            changes.append("the lanes now read the sources in time slots, so that every step holds the shares")
         return f"migrating the data's order from version {self.dealing}: {'; '.join(changes)}" if changes else None
 
     def _dealt_anew(self, now: "Stream") -> list[str]:

@@ -54,7 +54,8 @@ def follow(mixture, lanes, tokens, seed=0, branch=None):
             inside[lane.readers.index(reader)] += is_start and first > 0
 
     for number in range(lanes):
-        note(lane := Lane(mixture, number, lanes, seed))
+        lane = Lane(mixture, number, lanes, seed)
+        note(lane)
         if branch:
             note(branch(lane))
     return [_repeated(pieces) for pieces in read], inside

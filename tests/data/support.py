@@ -29,7 +29,8 @@ def json_lines(path, texts):
 
 
 def npy(array):
-    np.save(file := io.BytesIO(), array)
+    file = io.BytesIO()
+    np.save(file, array)
     return file.getvalue()
 
 

@@ -120,7 +120,8 @@ def test_a_glob_a_brace_pattern_a_folder_and_a_list_resolve_alike(tmp_path):
 @pytest.mark.parametrize("header", [0, 1, 4])
 @pytest.mark.parametrize("harm", ["cut at", "cut in", "cut after", "flipped", "zeroed"])
 def test_a_damaged_tar_is_named(tmp_path, harm, header):
-    data = bytearray((tar := text_tar(tmp_path / "a.tar", "abcde")).read_bytes())
+    tar = text_tar(tmp_path / "a.tar", "abcde")
+    data = bytearray(tar.read_bytes())
     at = 1024 * header
     cut = {"cut at": at, "cut in": at + 100, "cut after": at + 512}.get(harm)
     data[at : at + 512] = (
@@ -337,7 +338,8 @@ def test_a_window_is_split_at_its_eos_ids_and_nothing_passes_to_the_next(tmp_pat
     cursor = None
     parts = []
     for _ in range(60 // chunk):
-        parts.append(np.concatenate(pack([lane := Lane(mixture, 0, 1, 0, cursor)], 1, chunk)))
+        lane = Lane(mixture, 0, 1, 0, cursor)
+        parts.append(np.concatenate(pack([lane], 1, chunk)))
         cursor = lane.cursor
     (tokens, starts, targets) = np.concatenate(parts, 1).tolist()
     at = 0

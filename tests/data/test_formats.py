@@ -267,7 +267,8 @@ def test_a_folder_of_datasets_gives_one_split(tmp_path, layout):
         written(tmp_path / "my data" / name, arrow(rows) if name.endswith("arrow") else b"{}")
     choices = refusal(tmp_path / "out", tmp_path / "my data").partition("to train on: ")[2]
     assert texts(shard(tmp_path / "out", shlex.split(choices)[0].rstrip(","))) == ALL
-    if (split := tmp_path / "my data/train").exists():
+    split = tmp_path / "my data/train"
+    if split.exists():
         assert texts(shard(tmp_path / "split", split)) == ALL
 
 

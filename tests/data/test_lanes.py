@@ -158,7 +158,8 @@ def test_a_mixture_resumes_at_any_cut(mixture):
     whole = pack([Lane(mixture, 1, 4, 0)], 1, 700)
     cursor = None
     for begin in range(0, 700, 7):
-        part = pack([lane := Lane(mixture, 1, 4, 0, cursor)], 1, 7)
+        lane = Lane(mixture, 1, 4, 0, cursor)
+        part = pack([lane], 1, 7)
         assert np.array_equal(part, np.stack(whole)[..., begin : begin + 7])
         cursor = lane.cursor
 
@@ -173,7 +174,8 @@ def test_a_late_resume_reads_one_span(corpus_of):
 def test_a_long_document_stays_in_its_shard_and_is_checked_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("longcarry.data.shards.corpus.BLOCK", 4000)
     monkeypatch.setattr("longcarry.data.shards.long_documents.BLOCK", 4000)
-    write_shards([document := np.arange(250_000) % 251], tmp_path, BYTES)
+    document = np.arange(250_000) % 251
+    write_shards([document], tmp_path, BYTES)
     mixture = Mixture.of(Corpus(tmp_path, 1))
     stream = np.tile([*document, 256], 2)
     lane = Lane(mixture, 0, 1, 0)

@@ -110,7 +110,8 @@ def counting(tmp_path_factory):
     for number, lengths in enumerate(([9000], [4000, 30, 2500], [5, 60, 11] * 20), 1):
         ends = number * 10**6 + np.cumsum(np.add(lengths, 1))
         documents = [np.arange(end - length, end) for end, length in zip(ends, lengths, strict=True)]
-        write_shards(documents, folder := tmp_path_factory.mktemp("source"), BYTES._replace(vocab_size=2**31))
+        folder = tmp_path_factory.mktemp("source")
+        write_shards(documents, folder, BYTES._replace(vocab_size=2**31))
         corpora.append(Corpus(folder, 4))
     return corpora
 

@@ -81,7 +81,8 @@ def loopback_only(tmp_path_factory):
     kept = {
         key: value for key, value in os.environ.items() if not key.startswith("AWS_") and "proxy" not in key.lower()
     }
-    (empty := tmp_path_factory.mktemp("home") / "empty").touch()
+    empty = tmp_path_factory.mktemp("home") / "empty"
+    empty.touch()
     dummies = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
     files = dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "NETRC"], str(empty))
     switches = {"AWS_EC2_METADATA_DISABLED": "true", "AWS_MAX_ATTEMPTS": "1"}  # so that the retries are ours

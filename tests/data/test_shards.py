@@ -81,7 +81,8 @@ def test_compressed_json_lines_in_several_frames(tmp_path, lines, suffix, codec)
 
 def test_parquet(tmp_path):
     table = pyarrow.table({"id": range(4), "body": TEXTS, "holed": ["a", "b", None, "d"]})
-    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=3)
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(table, path, row_group_size=3)
     assert texts(shard(tmp_path / "out", path, "--field=body")) == TEXTS
     for field, message in (("text", "choose one of ['body', 'holed']"), ("holed", "a.parquet, row 3: ")):
         with pytest.raises(SystemExit, match=re.escape(message)):
@@ -223,7 +224,8 @@ def drop_a_document_from_the_index(folder):
     "damage", [flip_a_token, cut("shard-000000.tar"), cut("shard-000000.index.npy"), drop_a_document_from_the_index]
 )
 def test_damage_is_reported_with_the_shards_name(tmp_path, lines, damage):
-    damage(out := shard(tmp_path / "out", lines))
+    out = shard(tmp_path / "out", lines)
+    damage(out)
     with pytest.raises(UserError, match=r"shard-000000.*damaged"):
         documents(out)
 

@@ -68,7 +68,8 @@ def test_a_large_vocabulary_means_wide_ids_and_olmos_records_are_left_out(tmp_pa
     np.array([1, 69_999, 70_000, 2, 70_000], "<u4").tofile(tmp_path / "in/part-0.npy")
     (tmp_path / "in/part-0.csv.gz").write_bytes(gzip.compress(b"0,3,id,source,1\n"))
     assert documents(shard(tmp_path / "out", tmp_path / "in", tokenizer=tmp_path / "wide")) == [[1, 69_999], [2]]
-    CLOSED[:100].astype("<u2").tofile(narrow := tmp_path / "a.bin")
+    narrow = tmp_path / "a.bin"
+    CLOSED[:100].astype("<u2").tofile(narrow)
     assert "pass --format uint16" in refusal(tmp_path / "other", narrow, tokenizer=tmp_path / "wide")
 
 
@@ -80,7 +81,8 @@ def test_nanogpts_validation_set_is_not_trained_on(tmp_path):
 
 
 def test_wide_ids_are_not_taken_for_twice_as_many(tmp_path):
-    CLOSED.astype("<u4").tofile(file := tmp_path / "a.bin")
+    file = tmp_path / "a.bin"
+    CLOSED.astype("<u4").tofile(file)
     assert "pass --format uint32" in refusal(tmp_path / "out", file)
     (tmp_path / "prepare.py").write_text("import numpy")
     assert "also prepare.py" in refusal(tmp_path / "out", tmp_path, "--format=uint32")
@@ -107,7 +109,8 @@ def test_megatrons_documents(tmp_path, sequences, bounds, keys):
 
 
 def test_ids_without_the_tokenizers_eos_need_the_users_word(tmp_path):
-    np.array(IDS[3], "<u2").tofile(bare := tmp_path / "bare.bin")
+    bare = tmp_path / "bare.bin"
+    np.array(IDS[3], "<u2").tofile(bare)
     indexed = megatron(tmp_path / "indexed.bin", IDS, list(range(31)))
     for file, expected in ((bare, ALL[3:4]), (indexed, ALL)):
         assert "if both are right, pass --ids" in refusal(tmp_path / file.stem, file)
@@ -134,7 +137,8 @@ def test_foreign_ids_and_damage_are_never_skipped(tmp_path, name, content, said)
 
 def test_a_document_over_the_limit_is_skipped_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(token_files, "MAX_BYTES", 4 * 50)
-    CLOSED.astype("<u2").tofile(bare := tmp_path / "bare.bin")
+    bare = tmp_path / "bare.bin"
+    CLOSED.astype("<u2").tofile(bare)
     indexed = megatron(tmp_path / "indexed.bin", [[*ids, EOS] for ids in IDS], list(range(31)))
     for file in (bare, indexed):
         assert texts(shard(tmp_path / file.stem, file, "--skip-bad")) == [text for text in ALL if len(text) <= 50]
@@ -173,7 +177,8 @@ def test_given_ids_get_the_tokenizers_bos_once(tmp_path, as_file):
     bos = 1
     eos = 2
     if as_file:
-        np.array([300, 301, eos, bos, 302, eos], "<u2").tofile(path := tmp_path / "a.bin")
+        path = tmp_path / "a.bin"
+        np.array([300, 301, eos, bos, 302, eos], "<u2").tofile(path)
     else:
         path = json_lines(tmp_path / "a.jsonl", [[300, 301], [bos, 302]])
     shards = shard(tmp_path / "shards", path, "--ids", tokenizer=llama2(tmp_path / "llama"))
