@@ -7,21 +7,23 @@ from typing import Any
 
 import torch
 
-# A function has a graph for each kind of layer, stage, gradient mode and micro-batch size. torch allows 8.
+# A function needs a graph for each kind of layer, stage, gradient mode and micro-batch size. torch's own limit is 8.
 MOST_GRAPHS = 256
 
-# Inductor says so, in five lines a graph, of the softmax over the sinks, which has five terms.
+# Inductor prints this five-line warning for each graph, about the softmax over the sinks, which has only five terms.
 warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
-warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # a run in fp32 means fp32
+# Inductor suggests TF32, but a run in fp32 is meant to have all of its precision.
+warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
 
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As one graph for each set of shapes."""
+    """Compile `function` without graph breaks, and separately for each set of shapes."""
     graphs = torch.compile(function, fullgraph=True, dynamic=False)
 
     def call(*arguments: Any, **options: Any) -> Any:
-        # At each call, since newer releases keep this setting by thread, and a GPU's backward pass has its own.
+        # The limit is set at each call. Newer releases of torch keep it for each thread, and on a GPU the backward pass
+        # runs on a thread of its own.
         with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
             return graphs(*arguments, **options)
 

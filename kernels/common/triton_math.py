@@ -16,36 +16,39 @@ def dot_block(size: int) -> int:
 
 
 def has_warp_groups(tensor: torch.Tensor) -> bool:
-    """From Hopper on, matrix products read their operands from shared memory, which spares many registers."""
+    """Whether the tensor's GPU is a Hopper or newer. Triton's interpreter counts as one.
+
+    On such a GPU, matrix products read their operands from shared memory, which saves many registers.
+    """
     return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (9, 0)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int | None) -> None:
-    """On the first argument's GPU; left to itself, Triton takes the current one."""
+    """Launch a kernel on the GPU of its first argument. By itself, Triton would take the current GPU."""
     with torch.cuda.device_of(arguments[0]):
         kernel[grid](*arguments, enable_fp_fusion=True, **options)
 
 
 @triton.jit
 def exp(x: tl.tensor, FACTOR: tl.constexpr = 1) -> tl.tensor:
-    """Of FACTOR × x. `tl.exp` spends three more instructions on results below 1e-38, which are 0 here."""
+    """exp(FACTOR × x). Results below 1e-38 become 0, whereas `tl.exp` spends three more instructions on them."""
     return tl.exp2(x * (FACTOR * LOG2_E))
 
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Of a positive x, within 3e-7. A division spends five more instructions on the ends of the range."""
+    """1 / x for a positive x, within 3e-7. A division spends five more instructions on very large and small x."""
     root = tl.rsqrt(x)
     return root * root
 
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
-    # The interpreter has no libdevice.
+    """This is built from `exp`, because Triton's interpreter does not have libdevice's tanh."""
     return 2 * reciprocal(1 + exp(x, -2)) - 1
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """An fp32 result. fp32 operands keep their accuracy; Triton's default would round them to 10 bits."""
+    """a @ b in fp32. Operands in fp32 keep their accuracy, whereas Triton's default would round them to TF32."""
     return tl.dot(a, b, input_precision="ieee")

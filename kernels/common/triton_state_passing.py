@@ -1,4 +1,8 @@
-"""The walk that carries a state over a row's tiles, once each tile knows what it keeps and what it adds."""
+"""State passing: the sequential step that links the tiles of a row, for the gated scan and for linear attention.
+
+Both first reduce each tile of tokens to a linear step, `state = kept × state + added`. This kernel then applies those
+steps in order, and writes down the state that enters each tile.
+"""
 
 import triton
 import triton.language as tl
@@ -6,28 +10,45 @@ from torch import Tensor
 
 from longcarry.kernels.common.triton_math import launch
 
-BLOCK = 128
+BLOCK = 128  # The elements of the state that one program follows.
 
 
 @triton.jit(do_not_specialize=["tiles"])
-def carry_over_tiles(
-    kept: tl.tensor, added: tl.tensor, first: tl.tensor, entering: tl.tensor, last: tl.tensor, tiles: tl.int32,
-    SIZE: tl.constexpr, BY_CELL: tl.constexpr, BLOCK: tl.constexpr, BACKWARDS: tl.constexpr,
-) -> None:  # fmt: skip
+def state_passing(
+    kept: tl.tensor,
+    added: tl.tensor,
+    first: tl.tensor,
+    entering: tl.tensor,
+    last: tl.tensor,
+    tiles: tl.int32,
+    SIZE: tl.constexpr,
+    KEPT_PER_ELEMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BACKWARDS: tl.constexpr,
+) -> None:
     row = tl.program_id(1).to(tl.int64)
-    cell = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    state = tl.load(first + row * SIZE + cell, cell < SIZE, 0.0)
-    for step in tl.range(0, tiles, num_stages=16):  # a step is so short that loads must be far ahead
+    element = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    state = tl.load(first + row * SIZE + element, element < SIZE, 0.0)
+    # A step is so short that its loads must be issued many steps ahead.
+    for step in tl.range(0, tiles, num_stages=16):
         tile = row * tiles + (tiles - 1 - step if BACKWARDS else step)
-        at = tile * SIZE + cell
-        tl.store(entering + at, state, cell < SIZE)
-        keep = tl.load(kept + (at if BY_CELL else tile + 0 * cell), cell < SIZE, 0.0)
-        state = tl.where(keep == 0, 0.0, keep * state) + tl.load(added + at, cell < SIZE, 0.0)
-    tl.store(last + row * SIZE + cell, state, cell < SIZE)
+        offsets = tile * SIZE + element
+        tl.store(entering + offsets, state, element < SIZE)
+        # Adding 0 × element repeats a tile's one factor for every element.
+        keep = tl.load(kept + (offsets if KEPT_PER_ELEMENT else tile + 0 * element), element < SIZE, 0.0)
+        # A reset selects zero, because a product with zero would keep a NaN.
+        state = tl.where(keep == 0, 0.0, keep * state) + tl.load(added + offsets, element < SIZE, 0.0)
+    tl.store(last + row * SIZE + element, state, element < SIZE)
 
 
-def carry(kept: Tensor, added: Tensor, first: Tensor, entering: Tensor, last: Tensor, backwards: bool) -> None:
-    """Fill `entering` [B, tiles, ...] and `last` [B, ...]. `kept` has the shape of `added`, or one value a tile."""
+def pass_states(kept: Tensor, added: Tensor, first: Tensor, entering: Tensor, last: Tensor, backwards: bool) -> None:
+    """Starting from `first` [B, ...], fill `entering` [B, tiles, ...] and `last` [B, ...].
+
+    `kept` has the shape of `added`, or one value for each tile. A gradient is passed `backwards`, from the last tile.
+    """
+    rows, tiles = added.shape[:2]
     size = first[0].numel()
-    grid, sizes = (triton.cdiv(size, BLOCK), len(first)), (added.shape[1], size, kept.shape == added.shape, BLOCK)
-    launch(carry_over_tiles, grid, kept, added, first, entering, last, *sizes, backwards, num_warps=1)
+    kept_per_element = kept.shape == added.shape
+    grid = (triton.cdiv(size, BLOCK), rows)
+    tensors = (kept, added, first, entering, last)
+    launch(state_passing, grid, *tensors, tiles, size, kept_per_element, BLOCK, backwards, num_warps=1)

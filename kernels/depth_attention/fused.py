@@ -1,7 +1,9 @@
-"""Depth attention in Triton: one program for a token and a key/value head, with all of its depth in one tile.
+"""Depth attention in Triton. A program takes one token and one key/value head, with all its layers in one tile.
 
-The query heads that share the keys form one side of a small matrix product, so keys and values are read once.
-Scores are laid out depth by heads, which lets every product be taken without transposing another's result.
+The R = H / G query heads that share the keys form one side of a small matrix product, so keys and values are read once.
+Scores are laid out as [layers, heads], so that no product needs the transposed result of another.
+
+BLOCK_L, BLOCK_R and BLOCK_D are L, R and D, rounded up to sizes that `tl.dot` accepts.
 """
 
 from typing import Any
@@ -15,78 +17,112 @@ from longcarry.kernels.common.triton_math import dot, dot_block, exp, launch, ta
 
 
 @triton.jit
-def _head_cells(R: tl.constexpr, D: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Offsets and mask of this program's queries, width by heads."""
-    head, column = tl.arange(0, HEADS)[None, :], tl.arange(0, WIDTH)[:, None]
-    return (tl.program_id(0).to(tl.int64) * R + head) * D + column, (head < R) & (column < D)
+def _query_offsets(
+    R: tl.constexpr, D: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The offsets and the mask of this program's queries, as [BLOCK_D, BLOCK_R]."""
+    head = tl.arange(0, BLOCK_R)[None, :]
+    column = tl.arange(0, BLOCK_D)[:, None]
+    offsets = (tl.program_id(0).to(tl.int64) * R + head) * D + column
+    return offsets, (head < R) & (column < D)
 
 
 @triton.jit
-def _depth_cells(
-    L: tl.int32, G: tl.constexpr, D: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr
+def _key_offsets(
+    L: tl.int32, G: tl.constexpr, D: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Offsets and mask of this program's keys, depth by width. Its values lie G × D further on."""
-    layer, column = tl.arange(0, DEPTH)[:, None], tl.arange(0, WIDTH)[None, :]
-    head = 2 * (layer.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) - tl.program_id(0) % G
-    return head * D + column, (layer < L) & (column < D)
+    """The offsets and the mask of this program's keys, as [BLOCK_L, BLOCK_D]. Its values lie G × D further on."""
+    layer = tl.arange(0, BLOCK_L)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    # Program p has token p // G and head p % G. A token has 2 G vectors in a layer, so its key is vector 2 p - p % G.
+    vector = 2 * (layer.to(tl.int64) * tl.num_programs(0) + tl.program_id(0)) - tl.program_id(0) % G
+    return vector * D + column, (layer < L) & (column < D)
 
 
 @triton.jit
 def _softmax(
-    keys: tl.tensor, queries: tl.tensor, L: tl.int32, SCALE: tl.constexpr, CAP: tl.constexpr, DEPTH: tl.constexpr
+    keys: tl.tensor, queries: tl.tensor, L: tl.int32, SCALE: tl.constexpr, CAP: tl.constexpr, BLOCK_L: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights, and the slope of the capped scores against q·k."""
+    """The attention weights, and the derivative of the scaled and capped scores with respect to q·k."""
     scores = dot(keys, queries) * SCALE
     slope = tl.full(scores.shape, SCALE, tl.float32)
     if CAP is not None:
         squashed = tanh(scores * (1 / CAP))
         scores = CAP * squashed
         slope *= 1 - squashed * squashed
-    scores = tl.where(tl.arange(0, DEPTH)[:, None] < L, scores, float("-inf"))
+    scores = tl.where(tl.arange(0, BLOCK_L)[:, None] < L, scores, float("-inf"))
     weights = exp(scores - tl.max(scores, 0, keep_dims=True))
     return weights * (1 / tl.sum(weights, 0, keep_dims=True)), slope
 
 
 @triton.jit(do_not_specialize=["L"])
 def depth_forward(
-    q: tl.tensor, kv: tl.tensor, out: tl.tensor,
-    L: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
-    DEPTH: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    head_at, in_heads = _head_cells(R, D, HEADS, WIDTH)
-    depth_at, in_depth = _depth_cells(L, G, D, DEPTH, WIDTH)
-    keys, values = tl.load(kv + depth_at, in_depth, 0.0), tl.load(kv + G * D + depth_at, in_depth, 0.0)
-    weights, _ = _softmax(keys, tl.load(q + head_at, in_heads, 0.0), L, SCALE, CAP, DEPTH)
-    tl.store(out + head_at, dot(tl.trans(values), weights.to(values.dtype)), in_heads)
+    q: tl.tensor,
+    kv: tl.tensor,
+    out: tl.tensor,
+    L: tl.int32,
+    G: tl.constexpr,
+    R: tl.constexpr,
+    D: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    q_offsets, q_mask = _query_offsets(R, D, BLOCK_R, BLOCK_D)
+    k_offsets, k_mask = _key_offsets(L, G, D, BLOCK_L, BLOCK_D)
+    keys = tl.load(kv + k_offsets, k_mask, 0.0)
+    values = tl.load(kv + G * D + k_offsets, k_mask, 0.0)
+    queries = tl.load(q + q_offsets, q_mask, 0.0)
+    weights, _ = _softmax(keys, queries, L, SCALE, CAP, BLOCK_L)
+    tl.store(out + q_offsets, dot(tl.trans(values), weights.to(values.dtype)), q_mask)
 
 
 @triton.jit(do_not_specialize=["L"])
 def depth_backward(
-    q: tl.tensor, kv: tl.tensor, d_out: tl.tensor, d_q: tl.tensor, d_kv: tl.tensor,
-    L: tl.int32, G: tl.constexpr, R: tl.constexpr, D: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
-    DEPTH: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    head_at, in_heads = _head_cells(R, D, HEADS, WIDTH)
-    depth_at, in_depth = _depth_cells(L, G, D, DEPTH, WIDTH)
-    queries, keys = tl.load(q + head_at, in_heads, 0.0), tl.load(kv + depth_at, in_depth, 0.0)
-    weights, slope = _softmax(keys, queries, L, SCALE, CAP, DEPTH)
-    grad = tl.load(d_out + head_at, in_heads, 0.0)
-    tl.store(d_kv + G * D + depth_at, dot(weights.to(grad.dtype), tl.trans(grad)), in_depth)
-    d_weights = dot(tl.load(kv + G * D + depth_at, in_depth, 0.0), grad)
+    q: tl.tensor,
+    kv: tl.tensor,
+    d_out: tl.tensor,
+    d_q: tl.tensor,
+    d_kv: tl.tensor,
+    L: tl.int32,
+    G: tl.constexpr,
+    R: tl.constexpr,
+    D: tl.constexpr,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+    BLOCK_L: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    q_offsets, q_mask = _query_offsets(R, D, BLOCK_R, BLOCK_D)
+    k_offsets, k_mask = _key_offsets(L, G, D, BLOCK_L, BLOCK_D)
+    queries = tl.load(q + q_offsets, q_mask, 0.0)
+    keys = tl.load(kv + k_offsets, k_mask, 0.0)
+    weights, slope = _softmax(keys, queries, L, SCALE, CAP, BLOCK_L)
+    grad = tl.load(d_out + q_offsets, q_mask, 0.0)
+    tl.store(d_kv + G * D + k_offsets, dot(weights.to(grad.dtype), tl.trans(grad)), k_mask)
+    values = tl.load(kv + G * D + k_offsets, k_mask, 0.0)
+    d_weights = dot(values, grad)
     d_scores = (weights * (d_weights - tl.sum(weights * d_weights, 0, keep_dims=True)) * slope).to(keys.dtype)
-    tl.store(d_kv + depth_at, dot(d_scores, tl.trans(queries)), in_depth)
-    tl.store(d_q + head_at, dot(tl.trans(keys), d_scores), in_heads)
+    tl.store(d_kv + k_offsets, dot(d_scores, tl.trans(queries)), k_mask)
+    tl.store(d_q + q_offsets, dot(tl.trans(keys), d_scores), q_mask)
 
 
 def _launch(kernel: Any, inputs: list[Tensor], outputs: list[Tensor], softcap: float | None) -> None:
     q, kv = inputs[:2]
-    depth, rows, length, _, groups, width = kv.shape
-    members = q.shape[2] // groups
-    blocks = dot_block(depth), dot_block(members), dot_block(width)
-    warps = min(8, max(1, blocks[0] * blocks[2] * q.element_size() ** 2 // 8192))  # the fewest that do not spill
-    packed = [tensor.contiguous() for tensor in inputs]
-    grid, sizes = (rows * length * groups,), (depth, groups, members, width)
-    launch(kernel, grid, *packed, *outputs, *sizes, width**-0.5, softcap, *blocks, num_warps=warps)
+    layers, rows, length, _, groups, head_dim = kv.shape
+    heads_per_group = q.shape[2] // groups
+    block_l = dot_block(layers)
+    block_d = dot_block(head_dim)
+    # These are the fewest warps among which the tile fits in registers, without a spill.
+    warps = min(8, max(1, block_l * block_d * q.element_size() ** 2 // 8192))
+    inputs = [tensor.contiguous() for tensor in inputs]
+    grid = (rows * length * groups,)
+    sizes = (layers, groups, heads_per_group, head_dim)
+    blocks = (block_l, dot_block(heads_per_group), block_d)
+    launch(kernel, grid, *inputs, *outputs, *sizes, head_dim**-0.5, softcap, *blocks, num_warps=warps)
 
 
 def _forward_output(q: Tensor, *_: Any) -> Tensor:
@@ -101,23 +137,27 @@ def depth_attention(q: Tensor, kv: Tensor, softcap: float | None) -> Tensor:
 
 
 def _backward_outputs(inputs: list[Tensor], softcap: float | None) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs[:2]]
+    q, kv, _ = inputs
+    return [q.new_empty(q.shape), kv.new_empty(kv.shape)]
 
 
 @torch.library.custom_op("longcarry::depth_attention_backward", mutates_args=())
 def depth_attention_backward(inputs: list[Tensor], softcap: float | None) -> list[Tensor]:
+    """From q, kv and the output's gradient, the gradients of q and kv."""
     outputs = _backward_outputs(inputs, softcap)
     _launch(depth_backward, inputs, outputs, softcap)
     return outputs
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.softcap = inputs
-    ctx.save_for_backward(*tensors)
+    q, kv, softcap = inputs
+    ctx.save_for_backward(q, kv)
+    ctx.softcap = softcap
 
 
 def _backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    return *depth_attention_backward([*ctx.saved_tensors, d_out], ctx.softcap), None
+    d_q, d_kv = depth_attention_backward([*ctx.saved_tensors, d_out], ctx.softcap)
+    return d_q, d_kv, None
 
 
 depth_attention.register_fake(_forward_output)

@@ -1,3 +1,9 @@
+"""Linear attention in PyTorch, in chunkwise form.
+
+Within a tile of tokens it is masked attention. Earlier tiles reach a query through the sums that enter its tile. The
+products have tokens as their columns, because with d + 1 columns a CPU would take twice as long.
+"""
+
 from typing import Any
 
 import torch
@@ -10,47 +16,65 @@ from longcarry.kernels.linear_attention import EPS
 
 
 def _phi(x: Tensor) -> Tensor:
-    # elu(x) + 1 would cancel to 0 for very negative x.
+    """The feature map elu(x) + 1, computed without that sum, which would cancel to 0 for a very negative x."""
     return x.clamp(max=0).exp_().add_(x.relu())
 
 
 class _Phi(torch.autograd.Function):
-    """Its slope is min(φ, 1). Autograd's own goes through `where`, which is slow on a CPU."""
+    """φ with its derivative, min(φ, 1). Autograd's own derivative goes through `where`, which is slow on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.save_for_backward(phi := _phi(x))
+        phi = _phi(x)
+        ctx.save_for_backward(phi)
         return phi
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].clamp(max=1).mul_(grad)
+        (phi,) = ctx.saved_tensors
+        return phi.clamp(max=1).mul_(grad)
 
 
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
-    """Products have tokens as their columns: with d + 1 columns, a CPU would take twice as long."""
-    rows, length, heads, width = q.shape
-    groups, tile = k.shape[2], min(32 if width <= 32 else 64, length)
-    padding, phi = -length % tile, _Phi.apply if torch.is_grad_enabled() else _phi
+    rows, length, heads, head_dim = q.shape
+    groups = k.shape[2]
+    heads_per_group = heads // groups
+    accum_dtype = sums.dtype
+    tile = min(32 if head_dim <= 32 else 64, length)
+    padding = -length % tile
+    phi = _Phi.apply if torch.is_grad_enabled() else _phi
 
     def tiled(x: Tensor) -> Tensor:
-        """[B, T, G × n, d] to [B, tiles, G, n × tile, d]. Padding has φ = 0, so it adds nothing."""
-        x = F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x
+        """Reshape [B, T, G × n, d] to [B, tiles, G, n × tile, d]. A padding key is zero, so it adds nothing."""
+        if padding:
+            x = F.pad(x, (0, 0, 0, 0, 0, padding))
         return x.unflatten(2, (groups, -1)).unflatten(1, (-1, tile)).permute(0, 1, 3, 4, 2, 5).flatten(3, 4)
 
-    queries, keys = (tiled(phi(x.to(sums.dtype))).contiguous() for x in (q, k))
-    values = F.pad(tiled(v.to(sums.dtype)), (0, 1), value=1.0).mT  # the ones make the normaliser
-    of_key = F.pad(starts, (0, padding)).view(rows, -1, 1, tile, 1).cumsum(3)  # 0: a document begun before this tile
-    of_query, last = of_key.mT.repeat(1, 1, 1, 1, heads // groups), of_key[..., -1:, :]
+    queries = tiled(phi(q.to(accum_dtype))).contiguous()
+    keys = tiled(phi(k.to(accum_dtype))).contiguous()
+    values = F.pad(tiled(v.to(accum_dtype)), (0, 1), value=1.0).mT  # The added ones make the normaliser.
 
-    ended = of_key != last
+    # Documents are numbered within each tile. Document 0 is the one that began before the tile.
+    key_document = F.pad(starts, (0, padding)).view(rows, -1, 1, tile, 1).cumsum(3)
+    query_document = key_document.mT.repeat(1, 1, 1, 1, heads_per_group)
+    first_document = key_document[..., :1, :]
+    last_document = key_document[..., -1:, :]
+
+    # Only a tile's last document adds to the sums that leave it, and a start in the tile drops the sums that entered.
+    ended = key_document != last_document
     added = zero_where(ended, values.mT).mT @ zero_where(ended, keys)
-    before = recurrence((last == 0).to(sums.dtype), added, sums)
+    kept = (last_document == 0).to(accum_dtype)
+    all_sums = recurrence(kept, added, sums)
 
-    unseen = ~(of_key == of_key.mT).triu().repeat(1, 1, 1, 1, heads // groups)
-    carried = zero_where(of_key[..., :1, :] != 0, before[:, :-1]) @ queries.mT
-    total = values @ zero_where(unseen, keys @ queries.mT) + zero_where(of_query != 0, carried)
-    numerator, normaliser = total.split([width, 1], -2)
-    out = (numerator * (1 / (normaliser + EPS))).unflatten(4, (-1, tile)).permute(0, 1, 5, 2, 4, 3)
-    out = out.reshape(rows, -1, heads, width)
-    return (out[:, :length] if padding else out).to(q.dtype), before[:, -1].clone(memory_format=torch.contiguous_format)
+    hidden = ~(key_document == key_document.mT).triu().repeat(1, 1, 1, 1, heads_per_group)
+    from_earlier_tiles = zero_where(first_document != 0, all_sums[:, :-1]) @ queries.mT
+    from_this_tile = values @ zero_where(hidden, keys @ queries.mT)
+    total = from_this_tile + zero_where(query_document != 0, from_earlier_tiles)
+    numerator, normaliser = total.split([head_dim, 1], -2)
+    out = numerator * (1 / (normaliser + EPS))
+
+    out = out.unflatten(4, (-1, tile)).permute(0, 1, 5, 2, 4, 3).reshape(rows, -1, heads, head_dim)
+    if padding:
+        out = out[:, :length]
+    # The last sums are copied, because a view of them would keep those of all tiles in memory.
+    return out.to(q.dtype), all_sums[:, -1].clone(memory_format=torch.contiguous_format)

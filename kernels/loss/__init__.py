@@ -1,4 +1,4 @@
-"""The output projection and the cross-entropy together, over tiles of tokens, so that all logits never exist.
+"""Fused linear cross-entropy. It takes a tile of tokens at a time, so that the logits never all exist at once.
 
     loss = Σ_t cross-entropy(x_t Wᵀ, target_t)
 
@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-TILE = {"cpu": 1024, "cuda": 4096}  # tokens: enough for a matrix product to run at its full rate
+# The tokens in a tile. These are enough for a matrix product to run at its full rate.
+TILE = {"cpu": 1024, "cuda": 4096}
 
 Loss = Callable[[Tensor, Tensor, Tensor, bool], Tensor]

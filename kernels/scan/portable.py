@@ -1,3 +1,5 @@
+"""The gated scan in PyTorch, as a parallel scan over time."""
+
 import torch
 from torch import Tensor
 
@@ -13,5 +15,7 @@ def gated_scan(
     if surprise is not None and weight is not None:
         logits = torch.addcmul(logits, surprise[..., None], weight)
     keep = zero_where(starts[..., None], torch.sigmoid(-logits))
-    states = recurrence(keep, torch.sigmoid(logits) * torch.tanh(values.to(state.dtype)), state)
+    add = torch.sigmoid(logits) * torch.tanh(values.to(state.dtype))
+    states = recurrence(keep, add, state)
+    # The last state is copied, because a view of it would keep all the states in memory.
     return states[:, 1:].to(values.dtype), states[:, -1].clone(memory_format=torch.contiguous_format)

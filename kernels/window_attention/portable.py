@@ -1,7 +1,8 @@
-"""Window attention over tiles of queries. A tile reads only the keys that it sees, so short documents cost little.
+"""Window attention in PyTorch, over tiles of queries.
 
-A tile's scores are laid out keys by queries, stay in a CPU's cache, and change in place. They are in base 2, as exp2
-takes half the time of exp.
+A tile reads only the keys that its queries see, so short documents cost little. Its scores are laid out as
+[keys, queries] and are changed in place, so that they stay in a CPU's cache. They are in base 2, because exp2 takes
+half the time of exp.
 """
 
 from collections.abc import Iterator
@@ -18,119 +19,164 @@ from longcarry.kernels.window_attention.operator import (
     score_scale,
 )
 
-TILE = 128
+TILE = 128  # The most tokens in a tile.
 
 
 class Tile(NamedTuple):
-    queries: tuple[slice, slice]  # into what `_by_group` returns
-    keys: tuple[slice, slice]
-    biases: list[tuple[slice, Tensor]]  # those of the keys that some query does not see, and -inf where it does not
+    """Some queries and the keys that they see, as indices into tensors that `_group` returns."""
 
-    def hide(self, scores: Tensor) -> Tensor:
+    queries: tuple[slice, slice]
+    keys: tuple[slice, slice]
+    # For each range of keys that not all of the queries see, a bias that is -inf where a query must not see a key.
+    biases: list[tuple[slice, Tensor]]
+
+    def mask(self, scores: Tensor) -> None:
         for keys, bias in self.biases:
             scores[:, keys].add_(bias)
-        return scores
 
 
 def _tiles(first: Tensor, q: Tensor, k: Tensor) -> Iterator[Tile]:
-    (count, length, heads, _), (carried, groups) = q.shape, (k.shape[1] - q.shape[1], k.shape[2])
-    members, dtype = heads // groups, torch.promote_types(q.dtype, torch.float32)
-    together = count if carried <= TILE else 1  # a short window leaves a row little to skip
-    size = min(length, TILE // 2 if carried <= TILE or members > 1 else TILE)
-    index, zero = torch.arange(carried + length, device=q.device)[:, None], q.new_zeros((), dtype=dtype)
-    later = zero.masked_fill(index[:size] > index[:size].T, -torch.inf).repeat_interleave(members, 1)
-    for row in range(0, count, together):
-        rows = slice(row * groups, (row + together) * groups)
-        firsts = first[row : row + together].repeat_interleave(members, 1)[:, None]
-        if together > 1:
-            firsts = firsts.repeat_interleave(groups, 0)
-        lows, highs = (bound.tolist() for bound in first[row : row + together].aminmax(dim=0))
-        for begin in range(0, length, size):
-            end = min(begin + size, length)
-            queries, low, high = slice(begin * members, end * members), lows[begin], highs[end - 1]
-            biases = [(slice(begin - end, None), later[: end - begin, : (end - begin) * members])]
+    rows, length, heads, _ = q.shape
+    groups = k.shape[2]
+    heads_per_group = heads // groups
+    carried = k.shape[1] - length
+    # Under a short window a row has few keys to skip, so it is faster to take all rows in one product.
+    short_window = carried <= TILE
+    rows_at_once = rows if short_window else 1
+    tile_size = min(length, TILE // 2 if short_window or heads_per_group > 1 else TILE)
+
+    key_index = torch.arange(carried + length, device=q.device)[:, None]
+    zero = q.new_zeros((), dtype=torch.promote_types(q.dtype, torch.float32))
+    is_later = key_index[:tile_size] > key_index[:tile_size].T
+    causal_bias = zero.masked_fill(is_later, -torch.inf).repeat_interleave(heads_per_group, 1)
+
+    for row in range(0, rows, rows_at_once):
+        batch = slice(row * groups, (row + rows_at_once) * groups)
+        first_of_token = first[row : row + rows_at_once]
+        first_of_query = first_of_token.repeat_interleave(heads_per_group, 1)[:, None]
+        if rows_at_once > 1:
+            first_of_query = first_of_query.repeat_interleave(groups, 0)
+        lows, highs = (bound.tolist() for bound in first_of_token.aminmax(dim=0))
+        for begin in range(0, length, tile_size):
+            end = min(begin + tile_size, length)
+            count = end - begin
+            queries = slice(begin * heads_per_group, end * heads_per_group)
+            low = lows[begin]  # No query of the tile sees a key before this one.
+            high = highs[end - 1]  # No query's range begins after this key.
+            biases = [(slice(-count, None), causal_bias[:count, : count * heads_per_group])]
             if high > low:
-                early = index[low:high] < firsts[..., queries]
-                biases.append((slice(high - low), torch.where(early, -torch.inf, zero)))
-            yield Tile((rows, queries), (rows, slice(low, carried + end)), biases)
+                too_early = key_index[low:high] < first_of_query[..., queries]
+                biases.append((slice(high - low), torch.where(too_early, -torch.inf, zero)))
+            yield Tile((batch, queries), (batch, slice(low, carried + end)), biases)
 
 
-def _by_group(x: Tensor, groups: int, last: Tensor | float | None = None) -> Tensor:
-    """[B, T, H, d] as [B × G, T × H / G, d], in fp32 or better, so that the heads that share keys share a product.
+def _group(x: Tensor, groups: int, extra_column: Tensor | float | None = None) -> Tensor:
+    """Copy [B, T, H, d] to [B × G, T × H / G, d], in fp32 or better, so that heads that share keys share a product.
 
-    `last` becomes one more column. Against a column of ones, it is added to a product at no cost.
+    `extra_column` is appended to each vector. If the other operand has a column of ones there, a matrix product adds
+    it to every score at no further cost.
     """
-    source, width = x.unflatten(2, (groups, -1)).transpose(1, 2), x.shape[3]
-    out = x.new_empty(*source.shape[:4], width + (last is not None), dtype=torch.promote_types(x.dtype, torch.float32))
-    out[..., :width] = source
-    if last is not None:
-        out[..., width] = last.unflatten(2, (groups, -1)).transpose(1, 2) if isinstance(last, Tensor) else last
+    head_dim = x.shape[3]
+    by_group = x.unflatten(2, (groups, -1)).transpose(1, 2)
+    columns = head_dim if extra_column is None else head_dim + 1
+    accum_dtype = torch.promote_types(x.dtype, torch.float32)
+    out = x.new_empty(*by_group.shape[:4], columns, dtype=accum_dtype)
+    out[..., :head_dim] = by_group
+    if isinstance(extra_column, Tensor):
+        out[..., head_dim] = extra_column.unflatten(2, (groups, -1)).transpose(1, 2)
+    elif extra_column is not None:
+        out[..., head_dim] = extra_column
     return out.flatten(2, 3).flatten(0, 1)
 
 
-def _fill(output: Tensor, grouped: Tensor, factor: Tensor | float) -> None:
-    """The way back."""
-    target = output.unflatten(2, (len(grouped) // len(output), -1)).transpose(1, 2)
+def _ungroup_into(output: Tensor, grouped: Tensor, factor: Tensor | float) -> None:
+    """Undo `_group`: write `grouped` × `factor` into `output`, which is [B, T, H, d]."""
+    groups = len(grouped) // len(output)
+    target = output.unflatten(2, (groups, -1)).transpose(1, 2)
     if isinstance(factor, Tensor):
         factor = factor.view(*target.shape[:4], 1)
     torch.mul(grouped.view(target.shape), factor, out=target)
 
 
-def _room(tiles: list[Tile], keys: Tensor, queries: Tensor) -> Tensor:
-    """For any tile's scores. They all take the same memory, which so stays in the cache."""
-    return keys.new_empty(max(keys[tile.keys].shape[:2].numel() for tile in tiles) * queries[tiles[0].queries].shape[1])
+def _score_buffer(tiles: list[Tile], keys: Tensor, queries: Tensor) -> Tensor:
+    """Memory that can hold any tile's scores. All tiles reuse it, so it stays in the cache."""
+    most_keys = max(keys[tile.keys].shape[:2].numel() for tile in tiles)
+    most_queries = queries[tiles[0].queries].shape[1]
+    return keys.new_empty(most_keys * most_queries)
 
 
-def _products(keys: Tensor, queries: Tensor, room: Tensor) -> Tensor:
-    return torch.bmm(keys, queries.mT, out=room.resize_(*keys.shape[:2], queries.shape[1]))
+def _products(keys: Tensor, queries: Tensor, buffer: Tensor) -> Tensor:
+    """keys @ queriesᵀ, in `buffer`."""
+    buffer.resize_(*keys.shape[:2], queries.shape[1])
+    return torch.bmm(keys, queries.mT, out=buffer)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-    queries, keys, values = (_by_group(x, k.shape[2]) for x in (q, k, v))
-    queries *= score_scale(q.shape[3], softcap)
-    tops, totals = queries.new_empty(2, *queries.shape[:2], 1)
+    groups, head_dim = k.shape[2:]
+    queries = _group(q, groups)
+    keys = _group(k, groups)
+    values = _group(v, groups)
+    queries *= score_scale(head_dim, softcap)
+    weighted_values = queries  # A tile's result overwrites its queries, which are no longer needed by then.
+    max_scores, sum_exp = queries.new_empty(2, *queries.shape[:2], 1)
     tiles = list(_tiles(first, q, k))
-    room = _room(tiles, keys, queries)
+    buffer = _score_buffer(tiles, keys, queries)
     for tile in tiles:
-        scores = _products(keys[tile.keys], queries[tile.queries], room)
+        scores = _products(keys[tile.keys], queries[tile.queries], buffer)
         if softcap is not None:
             scores.tanh_().mul_(softcap * LOG2_E)
-        top = tile.hide(scores).amax(1, keepdim=True)
-        tops[tile.queries], totals[tile.queries] = top.mT, scores.sub_(top).exp2_().sum(1)[..., None]
-        queries[tile.queries] = torch.bmm(values[tile.keys].mT, scores).mT  # they have served
+        tile.mask(scores)
+        max_score = scores.amax(1, keepdim=True)
+        weights = scores.sub_(max_score).exp2_()
+        max_scores[tile.queries] = max_score.mT
+        sum_exp[tile.queries] = weights.sum(1)[..., None]
+        weighted_values[tile.queries] = torch.bmm(values[tile.keys].mT, weights).mT
     out, lse = forward_outputs(q)
-    _fill(out, queries, 1 / totals)
-    _fill(lse[..., None], tops + totals.log2(), 1 / LOG2_E)
+    _ungroup_into(out, weighted_values, 1 / sum_exp)
+    _ungroup_into(lse[..., None], max_scores + sum_exp.log2(), 1 / LOG2_E)
     return out, lse
 
 
-def _backward(given: list[Tensor], first: Tensor, softcap: float | None) -> list[Tensor]:
-    q, k, v, d_out, lse, shift = given
-    (groups, width), scale = k.shape[2:], score_scale(k.shape[3], softcap)
-    keys, values, grads = _by_group(k, groups, 1.0), _by_group(v, groups, 1.0), _by_group(d_out, groups, shift)
-    queries = _by_group(q, groups, -LOG2_E * lse)
-    queries[..., :width] *= scale
-    d_keys, d_values = keys.new_zeros(2, *keys.shape[:2], width)
+def _backward(tensors: list[Tensor], first: Tensor, softcap: float | None) -> list[Tensor]:
+    """As in FlashAttention, each tile's attention weights are recomputed from the log-sum-exp."""
+    q, k, v, d_out, lse, shift = tensors
+    groups, head_dim = k.shape[2:]
+    scale = score_scale(head_dim, softcap)
+    # With these extra columns, keys @ queriesᵀ is score - lse, and values @ gradsᵀ is d_out·v + shift.
+    keys = _group(k, groups, 1.0)
+    values = _group(v, groups, 1.0)
+    grads = _group(d_out, groups, shift)
+    queries = _group(q, groups, -LOG2_E * lse)
+    queries[..., :head_dim] *= scale
+    d_queries = grads[..., :head_dim]  # A tile's result overwrites its part of `grads`, once that has been used.
+    d_keys, d_values = keys.new_zeros(2, *keys.shape[:2], head_dim)
     tiles = list(_tiles(first, q, k))
-    rooms = [_room(tiles, keys, queries) for _ in range(2)]
+    d_score_buffer = _score_buffer(tiles, keys, queries)
+    weight_buffer = _score_buffer(tiles, keys, queries)
     for tile in tiles:
-        its_queries, its_keys, its_grads = queries[tile.queries], keys[tile.keys], grads[tile.queries]
-        d_scores = _products(values[tile.keys], its_grads, rooms[0])
+        tile_queries = queries[tile.queries]
+        tile_keys = keys[tile.keys]
+        tile_grads = grads[tile.queries]
+        d_scores = _products(values[tile.keys], tile_grads, d_score_buffer)
         if softcap is None:
-            weights = _products(its_keys, its_queries, rooms[1])
+            log_weights = _products(tile_keys, tile_queries, weight_buffer)
         else:
-            weights = _products(its_keys[..., :width], its_queries[..., :width], rooms[1]).tanh_()
-            torch.ops.aten.tanh_backward(d_scores, weights, grad_input=d_scores)
-            torch.add(its_queries[:, None, :, width].contiguous(), weights, alpha=softcap * LOG2_E, out=weights)
-        d_scores.mul_(tile.hide(weights).exp2_())
-        d_values[tile.keys].add_(torch.bmm(weights, its_grads[..., :width]))
-        d_keys[tile.keys].add_(torch.bmm(d_scores, its_queries[..., :width]))
-        its_grads[..., :width] = torch.bmm(its_keys[..., :width].mT, d_scores).mT  # they have served
-    d_q, d_k, d_v = outputs = backward_outputs(given)
-    _fill(d_q, grads[..., :width], width**-0.5)
-    _fill(d_k, d_keys, width**-0.5 / scale)
-    _fill(d_v, d_values, 1.0)
-    return outputs
+            # The cap comes between the product and the subtraction of the log-sum-exp, so these are separate steps.
+            squashed = _products(tile_keys[..., :head_dim], tile_queries[..., :head_dim], weight_buffer).tanh_()
+            torch.ops.aten.tanh_backward(d_scores, squashed, grad_input=d_scores)
+            minus_lse = tile_queries[:, None, :, head_dim].contiguous()
+            log_weights = torch.add(minus_lse, squashed, alpha=softcap * LOG2_E, out=squashed)
+        tile.mask(log_weights)
+        weights = log_weights.exp2_()
+        d_scores.mul_(weights)
+        d_values[tile.keys].add_(torch.bmm(weights, tile_grads[..., :head_dim]))
+        d_keys[tile.keys].add_(torch.bmm(d_scores, tile_queries[..., :head_dim]))
+        d_queries[tile.queries] = torch.bmm(tile_keys[..., :head_dim].mT, d_scores).mT
+    d_q, d_k, d_v = backward_outputs(tensors)
+    _ungroup_into(d_q, d_queries, head_dim**-0.5)
+    _ungroup_into(d_k, d_keys, head_dim**-0.5 / scale)  # The queries in its products were scaled already.
+    _ungroup_into(d_v, d_values, 1.0)
+    return [d_q, d_k, d_v]
 
 
 window_attention = as_operator("window_attention", _forward, _backward)

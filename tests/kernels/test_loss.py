@@ -8,12 +8,14 @@ from longcarry.kernels.loss import TILE
 from longcarry.kernels.loss.portable import linear_cross_entropy
 from tests.support import BACKENDS, DEVICE
 
-TOKENS, VOCABULARY = 2 * TILE[DEVICE.type] + 7, 300
+TOKENS = 2 * TILE[DEVICE.type] + 7
+VOCABULARY = 300
 
 
 def inputs(dtype):
     torch.manual_seed(0)
-    x, weight = torch.randn(1, TOKENS, 16), torch.randn(VOCABULARY, 16)
+    x = torch.randn(1, TOKENS, 16)
+    weight = torch.randn(VOCABULARY, 16)
     targets = torch.randint(VOCABULARY, (1, TOKENS)).masked_fill(torch.rand(1, TOKENS) < 0.2, -100)
     return x.to(DEVICE, dtype).requires_grad_(), (weight / 2).to(DEVICE, dtype).requires_grad_(), targets.to(DEVICE)
 

@@ -20,7 +20,7 @@ from tests.support import (
 REFERENCE = reference_kernels()
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 RECURRENT = ["gated_scan", "linear_attention"]
-STARTS = {"gated_scan": 2, "linear_attention": 3}  # their place among the arguments; the state is next
+STARTS = {"gated_scan": 2, "linear_attention": 3}  # Their index among the arguments. The state comes next.
 # Three query heads a group, and widths that fill no block.
 ODD = shape(hidden_size=144, num_attention_heads=6, num_key_value_heads=2, moda={"depth_kv_heads": 2}, dsrn=None)
 NARROW = shape(hidden_size=20, num_attention_heads=1, dsrn={"stride": 1, "state_dim": 5})
@@ -43,7 +43,8 @@ def replace(case, place, value):
 
 
 def assert_matches_reference(backend, dtype, case):
-    actual, expected = checks.results(BACKENDS[backend], case), checks.results(REFERENCE, case, torch.float64)
+    actual = checks.results(BACKENDS[backend], case)
+    expected = checks.results(REFERENCE, case, torch.float64)
     errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
     assert max(errors) < TOLERANCE[dtype], errors
 
@@ -98,13 +99,13 @@ def test_window_attention_on_documents_around_the_sizes_of_a_tile_and_a_window(b
 def test_window_attention_on_scores_far_apart_and_on_a_query_that_is_not_finite(backend):
     (case,) = cases("window_attention", torch.float32, 100, shape(window=150, moda=None))
     q = case.arguments[0]
-    (out, lse), expected = (
-        checks.call(kernels, replace(case, 0, 100 * q)) for kernels in (BACKENDS[backend], REFERENCE)
-    )
-    assert max(map(relative_error, (out, lse), expected)) < 1e-4
-    q[0, 7] = torch.nan  # it must reach the loss, so that the step is skipped
-    spoilt = checks.call(BACKENDS[backend], case)[0].isnan().flatten(2).any(2)
-    assert spoilt.nonzero().tolist() == [[0, 7]]
+    far_apart = replace(case, 0, 100 * q)
+    actual = checks.call(BACKENDS[backend], far_apart)
+    expected = checks.call(REFERENCE, far_apart)
+    assert max(map(relative_error, actual, expected)) < 1e-4
+    q[0, 7] = torch.nan  # It must reach the loss, so that the step is skipped.
+    has_nan = checks.call(BACKENDS[backend], case)[0].isnan().flatten(2).any(2)
+    assert has_nan.nonzero().tolist() == [[0, 7]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -138,11 +139,13 @@ def test_the_numba_kernel_repeats_to_the_bit_however_it_splits_a_row(monkeypatch
 def test_a_start_clears_a_state_that_is_not_finite(backend, operation):
     case = cases(operation, torch.float32, 70)[-1]
     starts = torch.zeros_like(case.arguments[STARTS[operation]])
-    starts[0, 0] = starts[1, 5] = True
+    starts[0, 0] = True
+    starts[1, 5] = True
     clean = replace(case, STARTS[operation], starts)
     place = STARTS[operation] + 1
     poisoned = replace(clean, place, torch.full_like(case.arguments[place], torch.nan))
-    (out, state), (expected_out, expected_state) = (checks.call(BACKENDS[backend], c) for c in (poisoned, clean))
+    out, state = checks.call(BACKENDS[backend], poisoned)
+    expected_out, expected_state = checks.call(BACKENDS[backend], clean)
     assert out[1, :5].isnan().all()
     assert torch.equal(out[0], expected_out[0]) and torch.equal(out[1, 5:], expected_out[1, 5:])
     assert torch.equal(state, expected_state)

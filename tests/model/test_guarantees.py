@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from longcarry.kernels.checks import relative_error
-from longcarry.kernels.common.triton_state_passing import carry
+from longcarry.kernels.common.triton_state_passing import pass_states
 from longcarry.kernels.linear_attention import fused as linear_attention
 from longcarry.kernels.scan import fused as scan
 from longcarry.model.audit import logits_in_chunks
@@ -100,9 +100,9 @@ def test_cut_invariant(backend, dtype):
 @pytest.mark.parametrize("module", [scan, linear_attention], ids=["scan", "linear attention"])
 def test_half_precision_triton_gets_examples_that_show_a_lost_carry(module, monkeypatch):
     def forgetful(kept, added, first, *rest, **options):
-        carry(kept, added, torch.zeros_like(first), *rest, **options)
+        pass_states(kept, added, torch.zeros_like(first), *rest, **options)
 
-    monkeypatch.setattr(module, "carry", forgetful)
+    monkeypatch.setattr(module, "pass_states", forgetful)
     with pytest.raises(AssertionError):
         test_cut_invariant("triton", TRITON_HALF)
 
