@@ -1,4 +1,7 @@
-"""Time decoding on this machine's CPU, beside transformers' on the original: python -m benchmarks.generate"""
+"""Time decoding on this machine's CPU, beside transformers' decoding of the original model.
+
+python -m benchmarks.generate
+"""
 
 import statistics
 import tempfile
@@ -18,13 +21,16 @@ from longcarry.model.decoder import Decoder
 from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
 from longcarry.model.state import State
 
-SOURCE = "HuggingFaceTB/SmolLM2-135M"
-WINDOW, FAR = 1024, 10_000
-TOKENS = 24  # in a turn
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+WINDOW = 1024
+LONG_PROMPT = 10_000
+TOKENS = 24  # The tokens that one side decodes before the next side has its turn.
 ORIGINAL = "transformers' generate, the original"
 
 
 class Clock(BaseStreamer):
+    """Notes the time at which `generate` hands over the prompt, and then each token."""
+
     def __init__(self) -> None:
         self.times: list[float] = []
 
@@ -40,7 +46,7 @@ def prompt(length: int) -> Tensor:
 
 
 def by_generate(model: PreTrainedModel, length: int) -> list[float]:
-    """Each token's seconds, without the first, which holds the prompt's."""
+    """The seconds that transformers takes for each token. The first is left out, because it includes the prefill."""
     clock = Clock()
     model.generate(prompt(length), max_new_tokens=TOKENS + 1, eos_token_id=None, pad_token_id=0, streamer=clock)
     return [end - begin for begin, end in pairwise(clock.times[1:])]
@@ -48,7 +54,7 @@ def by_generate(model: PreTrainedModel, length: int) -> list[float]:
 
 @torch.inference_mode()
 def by_stream(decoder: Decoder, length: int) -> Iterator[float]:
-    """The same, as `longcarry generate` decodes."""
+    """The seconds that `longcarry generate` takes for each token after the first, without end."""
     tokens = stream(decoder, prompt(length), State.for_decoding(decoder.config, 1), Sampling())
     next(tokens)
     while True:
@@ -58,7 +64,7 @@ def by_stream(decoder: Decoder, length: int) -> Iterator[float]:
 
 
 def converted(folder: Path, *overrides: str) -> Decoder:
-    longcarry(["convert", SOURCE, "--out", str(folder), f"model.window={WINDOW}", "model.dsrn={}", *overrides])
+    longcarry(["convert", MODEL, "--out", str(folder), f"model.window={WINDOW}", "model.dsrn={}", *overrides])
     return lay_out_for_decoding(open_model(str(folder))[0])
 
 
@@ -69,10 +75,11 @@ def report(title: str, milliseconds: dict[str, float], reference: str) -> None:
 
 
 def main(folder: Path) -> None:
-    dsrn, both = converted(folder / "dsrn"), converted(folder / "both", "model.moda.depth_kv_heads=3")
-    original = AutoModelForCausalLM.from_pretrained(SOURCE, dtype=torch.float32)
+    dsrn = converted(folder / "dsrn")
+    both = converted(folder / "both", "model.moda.depth_kv_heads=3")
+    original = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     export = AutoModelForCausalLM.from_pretrained(folder / "dsrn", trust_remote_code=True)
-    print(f"{SOURCE}, fp32, greedy, one row, {torch.get_num_threads()} threads")
+    print(f"{MODEL}, fp32, greedy, one row, {torch.get_num_threads()} threads")
 
     for length, turns in ((16, 3), (WINDOW - TOKENS - 1, 1)):
         seconds: dict[str, list[float]] = {}
@@ -85,10 +92,13 @@ def main(folder: Path) -> None:
         medians = {name: 1000 * statistics.median(each) for name, each in seconds.items()}
         report(f"after a prompt of {length:,} tokens (medians)", medians, ORIGINAL)
 
-    # Token about, and for long enough that each moves its window to a new tape.
-    streams = {f"from token {length:,}": by_stream(dsrn, length) for length in (WINDOW, FAR)}
-    turns = [[next(tokens) for tokens in streams.values()] for _ in range(WINDOW // 8 + TOKENS)]
-    means = {name: 1000 * statistics.mean(each) for name, each in zip(streams, zip(*turns, strict=True), strict=True)}
+    # The two streams take turns token by token, for long enough that each moves its window to a new KV buffer.
+    streams = {f"from token {length:,}": by_stream(dsrn, length) for length in (WINDOW, LONG_PROMPT)}
+    seconds = {name: [] for name in streams}
+    for _ in range(WINDOW // 8 + TOKENS):
+        for name, tokens in streams.items():
+            seconds[name].append(next(tokens))
+    means = {name: 1000 * statistics.mean(each) for name, each in seconds.items()}
     report(f"longcarry generate, DSRN, a window of {WINDOW:,} (means)", means, next(iter(streams)))
 
 

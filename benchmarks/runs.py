@@ -1,4 +1,4 @@
-"""Run the commands that users run."""
+"""Run `longcarry` commands in processes of their own, as a user would."""
 
 import json
 import os
@@ -14,6 +14,6 @@ def longcarry(*arguments: object, threads: int | None = None) -> None:
 
 
 def train(recipe: str, run_dir: Path, *overrides: str, threads: int | None = None) -> list[dict[str, float]]:
-    """The lines of metrics.jsonl."""
+    """Train, and return the lines of the run's metrics.jsonl."""
     longcarry("train", recipe, f"run_dir={run_dir}", *overrides, threads=threads)
     return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]

@@ -32,9 +32,9 @@ BRANCHES = {
     "ZeRO-1, compiled": ["train.compile=true"],
     "ZeRO-3, compiled": ["train.compile=true", "train.zero=3", RECOMPUTE],
 }
-# Without sinks, whose gradient a GPU sums in no fixed order.
+# There are no sinks, because a GPU sums their gradient in no fixed order.
 REPLAY = ["train.precision=bf16", "train.compile=false", "train.carry=exact", "data.chunks_per_step=3", "model.sinks=0"]
-GRADIENT_TOLERANCE = 0.1  # for bf16's rounding through all layers
+GRADIENT_TOLERANCE = 0.1  # This allows for bf16's rounding through all layers.
 
 
 def pytest_collection_finish(session):
@@ -55,16 +55,19 @@ def _note(*outcomes):
 
 
 def run_tests(scratch, deadline, workers):
-    os.environ["GPU_CHECK_OUTCOMES"] = str(outcomes := scratch / "outcomes")
+    """Run the kernel and model tests, and return a row of the table for each file."""
+    outcomes = scratch / "outcomes"
     outcomes.touch()
+    os.environ["GPU_CHECK_OUTCOMES"] = str(outcomes)
     options = ["-p", "tests.gpu_check", "-q", "--tb=short", "--show-capture=no", "--no-summary", f"-n{workers}"]
-    files = [file for file in TEST_FILES if file.name != "test_ahead_of_time.py"]  # that one needs no GPU
+    files = [file for file in TEST_FILES if file.name != "test_ahead_of_time.py"]  # That one needs no GPU.
     _, output = run([sys.executable, "-m", "pytest", *options, *files], scratch / "tests.log", deadline)
     print(output)
-    last, counts = {}, defaultdict(Counter)
+    last = {}
     for test, outcome in map(json.loads, outcomes.read_text().splitlines()):
         if last.get(test, "unfinished") == "unfinished" or outcome == "failed":
             last[test] = outcome
+    counts = defaultdict(Counter)
     for test, outcome in last.items():
         counts[ROOT / test.partition("::")[0]][outcome] += 1
     rows = []
@@ -76,7 +79,7 @@ def run_tests(scratch, deadline, workers):
 
 
 def train(name, recipe, overrides, scratch, deadline):
-    """The lines of its metrics, and what went wrong, if anything."""
+    """Train one run. Returns the lines of its metrics, and what went wrong, or None."""
     run_dir = scratch / name
     command = [sys.executable, "-m", "longcarry.launch.train", recipe, f"run_dir={run_dir}", *SHORT_RUN, *overrides]
     status, output = run(command, scratch / f"{name}.log", deadline)
@@ -95,7 +98,8 @@ def gradient_errors(checkpoint, reference):
     import numpy as np
     from safetensors.numpy import load_file
 
-    differences, sizes = Counter(), Counter()
+    differences = Counter()
+    sizes = Counter()
     for file in (reference / "optimizer").iterdir():
         kind = re.sub(r"\.\d+\.", ".*.", file.stem)
         expected = load_file(file)["exp_avg"]
@@ -106,11 +110,12 @@ def gradient_errors(checkpoint, reference):
 
 
 def run_training(recipe, scratch, deadline):
-    """A trunk of a few steps, after which DSRN has gradients too. Then the next step, in each way side by side."""
+    """Train a few steps, so that DSRN has gradients too. Then branch, and compare the next step in each of BRANCHES."""
     lines, fault = train("trunk", recipe, ["train.compile=true"], scratch, deadline)
     if fault:
         return [("training", False, fault)]
-    first, last = lines[0], lines[-1]
+    first = lines[0]
+    last = lines[-1]
     detail = f"loss {first['loss']:.3f} to {last['loss']:.3f}, {last['peak_memory_gib']:.1f} GiB"
     rows = [("training", last["loss"] < first["loss"], detail)]
 
@@ -135,7 +140,10 @@ def run_training(recipe, scratch, deadline):
 
 
 def run_replay(scratch, deadline):
-    """`exact` has every kind of pass, and two groups of lanes take turns at one graph."""
+    """Train with and without a CUDA graph, and compare the bits.
+
+    The runs use `exact`, because it has every kind of pass. Their two groups of lanes take turns at one graph.
+    """
     runs = []
     for replayed in ("true", "false"):
         lines, fault = train(
@@ -154,14 +162,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipe", default="qwen2-0.5b-dsrn-moda")
     parser.add_argument("--seconds", type=int, default=540, help="the deadline (%(default)s)")
-    options, began = parser.parse_args(), time.monotonic()
+    options = parser.parse_args()
+    began = time.monotonic()
     deadline = began + options.seconds
     gpu = gpu_name()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         scratch = Path(folder)
         use_checkout_and_wheels(scratch / "site")
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")  # or each process starts one worker a core
-        tests = pool.submit(run_tests, scratch, deadline, min(12, max(1, len(os.sched_getaffinity(0)) - 3)))
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")  # By default each process would use every core.
+        workers = min(12, max(1, len(os.sched_getaffinity(0)) - 3))  # The training runs need the other cores.
+        tests = pool.submit(run_tests, scratch, deadline, workers)
         replay = pool.submit(run_replay, scratch, deadline)
         training = run_training(options.recipe, scratch, deadline)
         table = [("GPU", bool(gpu), gpu or "none: all ran on the CPU"), *tests.result(), *replay.result(), *training]

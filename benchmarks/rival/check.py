@@ -1,5 +1,6 @@
-"""The rival's loss and every gradient beside ours, on shared weights, at toy size. Ours is portable, in fp32."""
+"""Compare the rival's loss and gradients with ours, on shared weights at toy size. Ours are portable, in fp32."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,24 +24,31 @@ RECIPE = "qwen2-0.5b-dsrn-moda"
 
 
 def _by_kind(model: torch.nn.Module, loss: Tensor) -> dict[str, Tensor]:
-    """The gradients of all layers' weights of one name together, since a head's alone may cancel to mere rounding."""
+    """The loss, and the gradient of each kind of weight, joined over all layers.
+
+    They are joined because one small weight's gradient may cancel until only rounding error is left to compare.
+    """
     loss.backward()
     kinds = {"loss": [loss.detach().view(1)]}
     for name, weight in sorted(model.named_parameters()):
-        kinds.setdefault(name.split(".", 2)[2] if name.count(".") > 1 else name, []).append(weight.grad.flatten())
+        kind = re.sub(r"^\w+\.\d+\.", "", name)  # This drops a prefix such as "layers.3.".
+        kinds.setdefault(kind, []).append(weight.grad.flatten())
     return {kind: torch.cat(parts).cpu() for kind, parts in kinds.items()}
 
 
 def _rows(job: Job, model: ModelConfig, dtype: torch.dtype) -> Iterator[Row]:
     def weight_of(name: str, shape: Sequence[int]) -> Tensor:
-        """Off their initial values, at which DSRN is invisible and the softmax is flat."""
+        """Add noise to the initial values, at which DSRN has no effect and the softmax is flat."""
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
         return (initial_weight(model, 0, name, shape) + noise * model.hidden_size**-0.5).to(dtype).float()
 
-    random, shape = np.random.default_rng(0), (2, 6 * model.window)
+    random = np.random.default_rng(0)
+    shape = (2, 6 * model.window)
     tokens, targets = random.integers(model.vocab_size, size=(2, *shape))
-    batch = MicroBatch(tokens, random.random(shape) < [[0], [1 / model.window]], targets)
-    ours, inputs = assemble(model, weight_of), [torch.from_numpy(array) for array in batch]
+    starts = random.random(shape) < [[0], [1 / model.window]]  # The first row is one document, and the second several.
+    batch = MicroBatch(tokens, starts, targets)
+    inputs = [torch.from_numpy(array) for array in batch]
+    ours = assemble(model, weight_of)
     expected = _by_kind(ours, ours(*inputs[:2], State.zeros(model, 2), inputs[2]).loss)
     for attention in softmax.choices(job.device, model.softcap):
         row = Row("the rival's gradients", f"{attention.name}{', soft cap' if model.softcap else ''}")
@@ -56,7 +64,8 @@ def _rows(job: Job, model: ModelConfig, dtype: torch.dtype) -> Iterator[Row]:
 
 def gradients(job: Job) -> Iterator[Row]:
     prepare(job)
-    head_dim, dtype = (64, torch.bfloat16) if job.device == "cuda" else (16, torch.float32)
+    head_dim = 64 if job.device == "cuda" else 16
+    dtype = torch.bfloat16 if job.device == "cuda" else torch.float32
     heads = [f"model.hidden_size={4 * head_dim}", "model.num_attention_heads=4", "model.num_key_value_heads=2"]
     for softcap in ("null", "5"):
         overrides = [*ANY_DATA, *toy_model(RECIPE, head_dim), *heads, "model.moda.depth_kv_heads=2"]

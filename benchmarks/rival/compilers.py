@@ -13,8 +13,8 @@ def prepare(job: Job) -> None:
     # Past this limit, a function that is compiled for many shapes would run uncompiled, and lose unfairly.
     torch._dynamo.config.recompile_limit = 128
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    if job.rehearsal:
-        torch.compiler.set_stance(force_backend="aot_eager")  # the same graphs, with no C++ to build
+    if job.dry_run:
+        torch.compiler.set_stance(force_backend="aot_eager")  # This traces the same graphs, and builds no C++.
         _interpret_fla()
 
 
@@ -29,14 +29,15 @@ def _interpret_fla() -> None:
         return run(kernel, *arguments, **options)
 
     def typed(*arguments: Any, binary_op: Any = InterpreterBuilder.binary_op) -> TensorHandle:
-        """It gives a comparison the type of its operands, which Triton 3.9 then refuses as a mask."""
+        """The interpreter gives a comparison the type of its operands, which Triton 3.9 then refuses as a mask."""
         result = binary_op(*arguments)
         return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def tensors(*bounds: Any) -> Iterator[tl.tensor]:
-        """It counts loops in ints, which have no `.to`."""
+        """The interpreter counts loops in Python ints, on which fla-core then calls `.to`."""
         return (tl.full((), index, tl.int32) for index in range(*bounds))
 
-    Autotuner.run, InterpreterBuilder.binary_op = untuned, typed
+    Autotuner.run = untuned
+    InterpreterBuilder.binary_op = typed
     for module in ("hgrn.chunk", "common.chunk_h", "common.chunk_o", "utils.cumsum"):
         import_module(f"fla.ops.{module}").range = tensors

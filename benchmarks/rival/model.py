@@ -25,17 +25,26 @@ from longcarry.model.weights import WeightOf, shapes_of
 class Layer(Qwen2DecoderLayer):
     def __init__(self, model: ModelConfig, index: int) -> None:
         super().__init__(qwen2_config(model), index)
-        self.softcap, self.has_linear_path = model.softcap, model.has_linear_path
+        self.softcap = model.softcap
+        self.has_linear_path = model.has_linear_path
         self.self_attn.moda = nn.Module()
 
     @torch.compile(dynamic=False)
     def forward(
-        self, x: Tensor, packing: Packing, rotation: tuple[Tensor, Tensor], attention: Attention, mask: Any,
+        self,
+        x: Tensor,
+        packing: Packing,
+        rotation: tuple[Tensor, Tensor],
+        attention: Attention,
+        mask: Any,
         u: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        own, n = self.self_attn, self.input_layernorm(x)
-        moda, by_head = own.moda, (-1, own.head_dim)
-        q, k, v = [linear(n).unflatten(-1, by_head) for linear in (own.q_proj, own.k_proj, own.v_proj)]
+    ) -> Tensor:
+        """`u` holds the normalised outputs of the earlier layers, or is None where there is no depth path."""
+        attn = self.self_attn
+        moda = attn.moda
+        by_head = (-1, attn.head_dim)
+        n = self.input_layernorm(x)
+        q, k, v = [linear(n).unflatten(-1, by_head) for linear in (attn.q_proj, attn.k_proj, attn.v_proj)]
         q_hat, k_hat = apply_rotary_pos_emb(q, k, *rotation, unsqueeze_dim=2)
         seq = attention.attend(q_hat, k_hat, v, mask, self.softcap)
         if self.has_linear_path:
@@ -45,11 +54,12 @@ class Layer(Qwen2DecoderLayer):
             alpha = F.linear(n, moda.W_alpha, moda.b_alpha).float().sigmoid()
             seq = seq + (moda.s_lin * (1 - alpha))[..., None] * (lin - seq)
         if u is not None:
-            keys, values = F.linear(u, moda.W_dk).unflatten(-1, by_head), F.linear(u, moda.W_dv).unflatten(-1, by_head)
+            keys = F.linear(u, moda.W_dk).unflatten(-1, by_head)
+            values = F.linear(u, moda.W_dv).unflatten(-1, by_head)
             depth = operations.depth_attention(q, keys, values, self.softcap)
             gamma = F.linear(n, moda.W_gamma, moda.b_gamma).float().sigmoid()
             seq = seq + (moda.s_depth * gamma)[..., None] * (depth - seq)
-        x = x + own.o_proj(seq.to(x.dtype).flatten(2))
+        x = x + attn.o_proj(seq.to(x.dtype).flatten(2))
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -61,8 +71,10 @@ class Injector(nn.Module):
         h = operations.scan(*fast)
         h_before = F.pad(h[:, :-1], (0, 0, 1, 0)).masked_fill(starts[..., None], 0)
         e = (x.float() - F.linear(h_before, self.W_p)).square().clamp(max=MAX_SQUARED_ERROR).mean(-1)
-        g, m = F.linear(h, self.W_g), F.linear(h, self.W_m, self.b_m)
-        c = operations.scan(*operations.scan_inputs(starts, g, m, self.b_g, e, F.softplus(self.lambda_.float())))
+        g = F.linear(h, self.W_g)
+        m = F.linear(h, self.W_m, self.b_m)
+        slow = operations.scan_inputs(starts, g, m, self.b_g, e, F.softplus(self.lambda_.float()))
+        c = operations.scan(*slow)
         return x + F.linear(c, self.W_read)
 
 
@@ -73,8 +85,11 @@ class Rival(nn.Module):
         super().__init__()
         if model.sinks or not model.attention_bias:
             raise ValueError("the rival needs model.sinks=0 and model.attention_bias=true")
-        self.settings, self.place, indices = model, device, range(model.num_hidden_layers)
-        self.rotate = Qwen2RotaryEmbedding(qwen2_config(model)).to(device).forward  # no child, so it stays in fp32
+        self.settings = model
+        self.place = device
+        # Only the method is kept. As a child module, the rotary embedding would be cast to bf16 with the weights.
+        self.rotate = Qwen2RotaryEmbedding(qwen2_config(model)).to(device).forward
+        indices = range(model.num_hidden_layers)
         with torch.device("meta"):
             self.embed_tokens = nn.Embedding(model.vocab_size, model.hidden_size)
             self.layers = nn.ModuleList(Layer(model, index) for index in indices)
@@ -86,19 +101,23 @@ class Rival(nn.Module):
             setattr(self.get_submodule(owner), kind, nn.Parameter(weight_of(name, shape).to(device, copy=True)))
 
     def forward(self, batch: MicroBatch, attention: Attention) -> Tensor:
-        """The summed loss."""
-        model, packing = self.settings, Packing.of(batch.starts, self.place)
+        """Return the loss, summed over the tokens."""
+        model = self.settings
+        packing = Packing.of(batch.starts, self.place)
         x = self.embed_tokens(upload(batch.tokens, self.place))
-        rotation, mask = self.rotate(x, packing.position), attention.mask(packing, model.window)
-        # One buffer, since a stack for each layer would be kept for the backward pass; and one graph for any depth.
-        sources = x.new_empty(len(self.layers) - 1 if model.has_depth_path else 0, *x.shape)
+        rotation = self.rotate(x, packing.position)
+        mask = attention.mask(packing, model.window)
+        # The layers' outputs share one buffer, because a stack for each layer would be kept for the backward pass.
+        layer_outputs = x.new_empty(len(self.layers) - 1 if model.has_depth_path else 0, *x.shape)
         for index, layer in enumerate(self.layers):
-            if (u := sources[:index].data if index and len(sources) else None) is not None:
-                torch._dynamo.maybe_mark_dynamic(u, 0)
+            u = None
+            if index > 0 and model.has_depth_path:
+                u = layer_outputs[:index].data
+                torch._dynamo.maybe_mark_dynamic(u, 0)  # One graph then serves any depth.
             x = layer(x, packing, rotation, attention, mask, u)
             if str(index) in self.injectors:
                 x = self.injectors[str(index)](x, packing.starts)
-            if index < len(sources):
-                sources[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=model.rms_norm_eps)
+            if index < len(layer_outputs):
+                layer_outputs[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=model.rms_norm_eps)
         head = self.embed_tokens if model.tie_word_embeddings else self.lm_head
         return operations.loss(self.norm(x).flatten(0, 1), head.weight, upload(batch.targets, self.place).flatten())

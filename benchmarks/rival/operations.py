@@ -1,7 +1,7 @@
 """DSRN's and MoDA's operations, and the loss, on fla-core, Liger and plain PyTorch.
 
-torch.compile cannot enter fla-core. So each operation comes in pieces, and a caller that joins them in its own body
-breaks its graph only at the call itself: the arithmetic on either side fuses with its neighbours.
+torch.compile cannot trace into fla-core, so each operation comes in pieces. A caller that joins the pieces in its own
+body has a graph break only at the call into fla-core, and the arithmetic before and after it fuses with its neighbours.
 """
 
 from typing import NamedTuple
@@ -14,14 +14,18 @@ from benchmarks.rival.packing import Packing
 from longcarry.kernels.common.softcap import cap
 from longcarry.kernels.linear_attention import EPS
 
-FORGET = -1e4  # as the logarithm of a gate; chunk_hgrn takes no starts
-LOSS_TILE = 4096  # tokens; left to itself, Liger takes 128 of 16,384 at Qwen2's vocabulary
+FORGET = -1e4  # The logarithm of the gate at a document's start. chunk_hgrn has no other way to reset its state.
+LOSS_TILE = 4096  # In tokens. By default, Liger would take 128 of 16,384 tokens at a time at Qwen2's vocabulary.
 
 
 def scan_inputs(
-    starts: Tensor, logits: Tensor, values: Tensor, bias: Tensor, surprise: Tensor | None = None,
+    starts: Tensor,
+    logits: Tensor,
+    values: Tensor,
+    bias: Tensor,
+    surprise: Tensor | None = None,
     weight: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, Tensor]:
     """What each token adds, and the logarithm of the share that it keeps."""
     logits = logits.float() + bias
     if surprise is not None and weight is not None:
@@ -49,7 +53,8 @@ def linear_inputs(q: Tensor, k: Tensor, v: Tensor, starts: Tensor) -> LinearInpu
     def by_query_head(x: Tensor) -> Tensor:
         return x.to(v.dtype).repeat_interleave(q.shape[2] // x.shape[2], 2).flatten(0, 1)[None]
 
-    queries, keys = F.elu(q.float()) + 1, F.elu(k.float()) + 1
+    queries = F.elu(q.float()) + 1
+    keys = F.elu(k.float()) + 1
     flat = keys.flatten(2)
     log_keep = torch.zeros_like(flat).masked_fill(starts[..., None], FORGET)
     return LinearInputs(by_query_head(queries), by_query_head(keys), by_query_head(v), flat, log_keep)
@@ -73,23 +78,24 @@ def linear_sums(x: LinearInputs, packing: Packing) -> tuple[Tensor, Tensor]:
 
 
 def linear_output(x: LinearInputs, numerator: Tensor, key_sums: Tensor) -> Tensor:
-    """[B × T, H, d], in fp32."""
+    """Divide the numerator by the normaliser. The result is [B × T, H, d], in fp32."""
     key_sums = key_sums.flatten(0, 1).unflatten(1, (-1, 1, x.q.shape[-1]))
     normaliser = (x.q[0].unflatten(1, (key_sums.shape[1], -1)) * key_sums).sum(-1).flatten(1)
     return numerator[0] / (normaliser[..., None] + EPS)
 
 
 def depth_attention(q: Tensor, k: Tensor, v: Tensor, softcap: float | None) -> Tensor:
-    """Products and sums, which compile to a few kernels; einsum would make a tiny matrix product for each token."""
+    """Elementwise products and sums compile to a few kernels. einsum would make a tiny matrix product a token."""
     queries = q.unflatten(2, (k.shape[3], -1)).float()
-    weights = cap((queries * k[..., None, :]).sum(-1) * q.shape[-1] ** -0.5, softcap).softmax(0)
+    scores = (queries * k[..., None, :]).sum(-1) * q.shape[-1] ** -0.5
+    weights = cap(scores, softcap).softmax(0)
     return (weights[..., None] * v[..., None, :]).sum(0).flatten(2, 3).to(q.dtype)
 
 
 def loss(x: Tensor, weight: Tensor, targets: Tensor, tile: int = LOSS_TILE) -> Tensor:
-    """Summed over x [N, D]. A `tile` of 0 leaves Liger its default."""
+    """The loss, summed over x [N, D]. With a `tile` of 0, Liger takes its default."""
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
-    budget = max(1, len(weight) * tile // x.numel())  # for a tile's logits, in multiples of x's size
+    budget = max(1, len(weight) * tile // x.numel())  # The size of a tile's logits, in multiples of x's size.
     options = {"reduction": "sum", "accum_dtype": torch.float32, "chunk_mem_const": budget}
     return liger_fused_linear_cross_entropy(x, weight, targets, **options)

@@ -1,4 +1,7 @@
-"""The documents of a micro-batch, in the forms that the libraries take. Each row begins one: no state is carried."""
+"""The documents of a micro-batch, in the forms that the peers' libraries take.
+
+Each row begins a new document, because the rival carries no state.
+"""
 
 from typing import NamedTuple, Self
 
@@ -19,7 +22,7 @@ class Packing(NamedTuple):
         starts = starts | (t == 0)
         position = t - np.maximum.accumulate(np.where(starts, t, 0), 1)
         offsets = np.append(np.flatnonzero(starts), starts.size)
-        return cls(*(upload(array, device) for array in (starts, position, offsets)), torch.from_numpy(offsets))
+        return cls(upload(starts, device), upload(position, device), upload(offsets, device), torch.from_numpy(offsets))
 
 
 def upload(array: np.ndarray, device: str) -> Tensor:

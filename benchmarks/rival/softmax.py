@@ -14,17 +14,19 @@ from torch.nn.attention.varlen import varlen_attn
 from benchmarks.rival.packing import Packing
 from longcarry.kernels.common.softcap import cap
 
-GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}  # after torch 2.11
+# varlen_attn has this option only in releases after torch 2.11.
+GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class Attention(NamedTuple):
     name: str
-    mask: Callable[[Packing, int], Any]  # once for all layers
+    mask: Callable[[Packing, int], Any]  # It is called once, for all layers.
     attend: Callable[[Tensor, Tensor, Tensor, Any, float | None], Tensor]
 
 
 def _mask(create: Callable[..., Any], packing: Packing, window: int) -> Any:
-    reach, (rows, length) = packing.position.clamp(max=window - 1).int(), packing.position.shape
+    rows, length = packing.position.shape
+    reach = packing.position.clamp(max=window - 1).int()  # How far back each query sees.
 
     def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= query) & (query - key <= reach[row, query])
@@ -33,17 +35,22 @@ def _mask(create: Callable[..., Any], packing: Packing, window: int) -> Any:
 
 
 def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, softcap: float | None) -> Tensor:
-    capped = None if softcap is None else lambda score, row, head, query, key: cap(score, softcap)
-    return flex_attention(*(x.transpose(1, 2) for x in (q, k, v)), capped, mask, enable_gqa=True).transpose(1, 2)
+    def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return cap(score, softcap)
+
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return flex_attention(q, k, v, None if softcap is None else capped, mask, enable_gqa=True).transpose(1, 2)
 
 
 def _offsets(packing: Packing, window: int) -> tuple[Tensor, int, int]:
-    return packing.offsets.int(), int(packing.host_offsets.diff().max()), window
+    longest = int(packing.host_offsets.diff().max())
+    return packing.offsets.int(), longest, window
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, mask: tuple[Tensor, int, int], softcap: None) -> Tensor:
-    (offsets, longest, window), flat = mask, (x.flatten(0, 1).contiguous() for x in (q, k, v))
-    reach = -1 if longest <= window else window - 1  # the merely causal kernel is the faster
+    offsets, longest, window = mask
+    flat = [x.flatten(0, 1).contiguous() for x in (q, k, v)]
+    reach = -1 if longest <= window else window - 1  # -1 selects the plain causal kernel, which is faster.
     return varlen_attn(*flat, offsets, offsets, longest, longest, window_size=(reach, 0), **GROUPED).view(q.shape)
 
 
@@ -62,4 +69,6 @@ DENSE = Attention("SDPA, dense mask", partial(_mask, create_mask), _dense)
 
 def choices(device: str, softcap: float | None) -> list[Attention]:
     """A CPU has neither varlen_attn nor FlexAttention's backward pass, and varlen_attn has no soft cap."""
-    return [DENSE] if device == "cpu" else [FLEX] if softcap else [VARLEN, FLEX]
+    if device == "cpu":
+        return [DENSE]
+    return [FLEX] if softcap else [VARLEN, FLEX]

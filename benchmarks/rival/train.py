@@ -37,13 +37,18 @@ class Setting(NamedTuple):
 
 class Trainer:
     def __init__(self, job: Job, work: Workload, steps: int) -> None:
-        """The tuning leaves time for `steps`."""
-        self.job, self.work, self._steps, config = job, work, steps, work.config
+        """`steps` is the number of steps that will follow the tuning, which leaves time for them."""
+        self.job = job
+        self.work = work
+        self._steps = steps
+        config = work.config
         model = Rival(config.model, first_weights(config.model, config.seed), job.device)
-        self.optimizer, settings = adamw(model, config.optimizer, 0.0), deepspeed_config(config, 1)
+        self.optimizer = adamw(model, config.optimizer, 0.0)
+        settings = deepspeed_config(config, 1)
         self.engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
         self.tried: dict[Setting, Row] = {}
-        self.cut_short, self._last_trial = False, 0.0
+        self.cut_short = False
+        self._last_trial_seconds = 0.0
 
     def _passes(self, micros: list[MicroBatch], attention: softmax.Attention) -> torch.Tensor:
         losses = []
@@ -76,12 +81,12 @@ class Trainer:
         return max(rates, key=rates.__getitem__, default=None)
 
     def _has_time(self) -> bool:
-        """For another trial, and the steps after it."""
+        """Whether the deadline leaves time for another trial, and for the steps after it."""
         if self.best is None:
             return True
         row = self.tried[self.best]
-        steps = self._steps * self.work.config.data.tokens_per_step * row.seconds / row.tokens
-        return time.monotonic() + self._last_trial + 1.2 * steps < self.job.deadline
+        step_seconds = self._steps * self.work.config.data.tokens_per_step * row.seconds / row.tokens
+        return time.monotonic() + self._last_trial_seconds + 1.2 * step_seconds < self.job.deadline
 
     def _try(self, setting: Setting) -> Iterator[Row]:
         """Time a few micro-batches."""
@@ -91,10 +96,12 @@ class Trainer:
         if not self._has_time():
             self.cut_short = True
             return
-        row, began = Row(f"tuning the rival of {self.work.recipe}", str(setting)), time.monotonic()
+        row = Row(f"tuning the rival of {self.work.recipe}", str(setting))
+        began = time.monotonic()
         try:
             timed = list(islice(cycle(self._warm(setting)), 1 if self.job.toy else 4))
-            if self.best is None and not self._steps:  # before steps, a tuning has often filled the caches
+            # Only a part that just tunes reports its start-up. A part with steps often finds the caches filled by it.
+            if self.best is None and not self._steps:
                 yield Row(f"start of {self.work.recipe}", "rival", time.time() - self.job.launched, is_peer=True)
             seconds = wall_seconds(partial(self._passes, timed, setting.attention), self.job.device) / len(timed)
             memory = peak_memory(torch.device(self.job.device))
@@ -103,7 +110,7 @@ class Trainer:
             row = row._replace(note="does not fit")
         except Exception as failure:
             row = row._replace(failure=explain(failure))
-        self._last_trial = time.monotonic() - began
+        self._last_trial_seconds = time.monotonic() - began
         self.tried[setting] = row
         yield row
 
@@ -115,23 +122,26 @@ class Trainer:
         return needed < 1.1 * torch.cuda.get_device_properties(0).total_memory
 
     def tune(self) -> Iterator[Row]:
-        """From the recipe's size: the attention first, then twice or half the size for as long as that is faster."""
-        config, rows = self.work.config, self.work.config.train.first_micro_batch
+        """Choose the attention at the recipe's micro-batch size, then double or halve that size while it is faster."""
+        config = self.work.config
+        rows = config.train.first_micro_batch
         while rows and self.best is None:
             for attention in softmax.choices(self.job.device, config.model.softcap):
                 yield from self._try(Setting(attention, rows))
             rows //= 2
         before = None
-        while (best := self.best) != before:
-            before = best
-            if self._has_room_to_double(best):
-                yield from self._try(best._replace(rows=2 * best.rows))
-            if self.best == best:
-                yield from self._try(best._replace(rows=best.rows // 2))
+        while self.best != before:
+            before = self.best
+            if self._has_room_to_double(before):
+                yield from self._try(before._replace(rows=2 * before.rows))
+            if self.best == before:
+                yield from self._try(before._replace(rows=before.rows // 2))
 
     def steps(self, setting: Setting) -> Iterator[Row]:
-        """A row after each step, in case the deadline comes first."""
-        config, seconds, values = self.work.config, [], []
+        """Yield a row after each step, so that there is a result even if the deadline comes first."""
+        config = self.work.config
+        seconds = []
+        values = []
         self._warm(setting)
         stream = self.work.steps(setting.rows)
 

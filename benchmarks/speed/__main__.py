@@ -1,6 +1,6 @@
 """Time longcarry beside its peers: the GPU set where there is a GPU, or else the CPU set.
 
-Under TRITON_INTERPRET=1 it rehearses the GPU set at toy size. docs/performance.md has the method.
+Under TRITON_INTERPRET=1 it makes a dry run of the GPU set at toy size. docs/performance.md has the method.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from benchmarks.speed.job import Job
 from benchmarks.speed.table import Row
 from tests.offline import ROOT, gpu_name, run, use_checkout_and_wheels
 
-Call = tuple[str, ...]  # a function under benchmarks/ that yields rows, and its arguments
+Call = tuple[str, ...]  # The name of a function under benchmarks/ that yields rows, and then its arguments.
 
 PLAIN = ("model.dsrn=null", "model.moda=null")
 RECIPES = ("qwen2-0.5b-dsrn-moda", "qwen2-0.5b-dsrn", "wyrm", "small", "tiny")
@@ -46,8 +46,9 @@ CPU_SET = COMMON | {
 
 
 def perform(call: Call, job: Job) -> None:
-    """In a process of its own, so that a crash, a hang or a lack of memory costs only its own rows."""
-    results, name = Path(job.results), " ".join(call)
+    """Make a call in a process of its own, so that a crash, a hang or a lack of memory costs only its own rows."""
+    results = Path(job.results)
+    name = " ".join(call)
     before = len(table.read(results))
     command = [sys.executable, "-m", "benchmarks.speed.job", json.dumps(job), *call]
     status, output = run(command, Path(job.scratch, "log"), job.deadline)
@@ -63,6 +64,14 @@ def perform(call: Call, job: Job) -> None:
     print(f"{time.time() - job.launched:4.0f} s  {name}", *failures, flush=True)
 
 
+def perform_part(calls: list[Call], job: Job, deadline: float) -> None:
+    """A call may take twice its even share of the time that is left, so that a hang leaves time for the later calls."""
+    for done, call in enumerate(calls):
+        seconds_left = deadline - time.monotonic()
+        share = seconds_left * min(1, 2 / (len(calls) - done))
+        perform(call, job._replace(launched=time.time(), deadline=time.monotonic() + share))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.epilog = f"GPU parts: {', '.join(GPU_SET)}. CPU parts: {', '.join(CPU_SET)}."
@@ -70,9 +79,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "runs/bench", help="for the table, results and log")
     parser.add_argument("--seconds", type=int, default=450, help="each part's deadline (%(default)s)")
     parser.add_argument("--toy", action="store_true", help="tiny shapes, to try the benchmark itself")
-    options, gpu = parser.parse_intermixed_args(), gpu_name()
-    rehearsal = not gpu and os.environ.get("TRITON_INTERPRET") == "1"
-    parts = GPU_SET if gpu or rehearsal else CPU_SET
+    options = parser.parse_intermixed_args()
+    gpu = gpu_name()
+    dry_run = not gpu and os.environ.get("TRITON_INTERPRET") == "1"
+    parts = GPU_SET if gpu or dry_run else CPU_SET
     overrides = [word for word in options.words if "=" in word]
     chosen = [word for word in options.words if "=" not in word] or list(parts)
     if unknown := set(chosen) - set(parts):
@@ -86,13 +96,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         began = time.monotonic()
         use_checkout_and_wheels(Path(scratch, "site"))
-        job = Job("cuda" if gpu else "cpu", rehearsal, options.toy or rehearsal, overrides, scratch, str(results))
+        job = Job("cuda" if gpu else "cpu", dry_run, options.toy or dry_run, overrides, scratch, str(results))
         perform(("speed.measure:floors",), job._replace(launched=time.time(), deadline=began + options.seconds))
         for part in chosen:
-            for done, call in enumerate(parts[part]):
-                left = began + options.seconds - time.monotonic()
-                share = left * min(1, 2 / (len(parts[part]) - done))  # so that a hang leaves time for the rest
-                perform(call, job._replace(launched=time.time(), deadline=time.monotonic() + share))
+            perform_part(parts[part], job, deadline=began + options.seconds)
             began = time.monotonic()
     rows = table.read(results)
     print(f"\n{table.render(rows)}\nThe table, the results and the log are in {options.out}")

@@ -12,21 +12,21 @@ from benchmarks.speed import table
 
 class Job(NamedTuple):
     device: str
-    rehearsal: bool  # the GPU set, on a CPU, under Triton's interpreter
+    dry_run: bool  # Whether this is the GPU set on a CPU, under Triton's interpreter.
     toy: bool
     overrides: list[str]
     scratch: str
     results: str
-    launched: float = 0.0  # by time.time
-    deadline: float = 0.0  # by time.monotonic
+    launched: float = 0.0  # When the process was launched, by time.time.
+    deadline: float = 0.0  # When it will be killed, by time.monotonic.
 
     @property
     def is_gpu_set(self) -> bool:
-        return self.rehearsal or self.device == "cuda"
+        return self.dry_run or self.device == "cuda"
 
 
 def explain(error: Exception) -> str:
-    """One line for the table. The traceback goes to the log."""
+    """Return one line about the error for the table, and print its traceback to the log."""
     traceback.print_exception(error)
     return f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from itertools import accumulate
 from statistics import median
@@ -25,8 +26,10 @@ def wall_seconds(function: Callable[[], object], device: str) -> float:
 
 
 def _gpu_seconds(function: Callable[[], object]) -> float:
-    """The fills empty the GPU's cache, and let the host run ahead, as it does within a step."""
-    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    """The GPU's own time for the call, by device events."""
+    began = torch.cuda.Event(enable_timing=True)
+    ended = torch.cuda.Event(enable_timing=True)
+    # Filling a large tensor empties the GPU's cache. It also lets the host run ahead, as the host does within a step.
     filler = torch.empty(2**28, device="cuda")
     for _ in range(16):
         filler.zero_()
@@ -38,7 +41,7 @@ def _gpu_seconds(function: Callable[[], object]) -> float:
 
 
 def seconds_of(function: Callable[[], object], job: Job, repeats: int = 3) -> float:
-    """The median. `function` must be warm."""
+    """The median time of a call. `function` must have been called before, to warm it up."""
     if job.device == "cuda":
         return median(_gpu_seconds(function) for _ in range(7 * repeats))
     return median(wall_seconds(function, job.device) for _ in range(1 if job.toy else repeats))
@@ -54,26 +57,41 @@ def memory_of(function: Callable[[], object], job: Job) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return max(accumulate(changes, initial=0))
+
+
+def _versions() -> str:
+    """The versions of those LIBRARIES that are installed."""
+    versions = []
+    for library in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions.append(f"{library} {metadata.version(library)}")
+    return ", ".join(versions)
 
 
 def floors(job: Job) -> Iterator[Row]:
+    """Describe the machine, and measure its roofline: the rates of one large matrix product and one large copy."""
     on_gpu = job.device == "cuda"
-    dtype, side, size = (torch.bfloat16, 8192, 2**30) if on_gpu else (torch.float32, 2048, 2**26)
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    side = 8192 if on_gpu else 2048  # Of the matrices.
+    size = 2**30 if on_gpu else 2**26  # Of the copy, in elements.
     if job.toy:
-        side, size = side // 8, size // 64
+        side //= 8
+        size //= 64
     name = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    installed = (found for library in LIBRARIES for found in metadata.distributions(name=library))
-    versions = ", ".join(dict.fromkeys(f"{found.name} {found.version}" for found in installed))
-    yield Row(MACHINE, name, note=f"{'TOY SIZES, so the times mean nothing; ' if job.toy else ''}{versions}")
+    warning = "TOY SIZES, so the times mean nothing; " if job.toy else ""
+    yield Row(MACHINE, name, note=warning + _versions())
 
     def best(function: Callable[[], object]) -> float:
         function()
         return min(seconds_of(function, job) for _ in range(3))
 
     a, b, out = torch.randn(3, side, side, dtype=dtype, device=job.device)
-    seconds, flops = best(lambda: torch.mm(a, b, out=out)), 2 * side**3
+    seconds = best(lambda: torch.mm(a, b, out=out))
+    flops = 2 * side**3
     yield Row(MACHINE, PRODUCT, seconds, flops=flops, note=f"{flops / seconds / 1e9:,.0f} GFLOP/s in {dtype}")
-    source, target = both = torch.ones(2, size, dtype=dtype, device=job.device)
-    seconds = best(lambda: target.copy_(source))
+    both = torch.ones(2, size, dtype=dtype, device=job.device)
+    original, copy = both
+    seconds = best(lambda: copy.copy_(original))
     yield Row(MACHINE, COPY, seconds, traffic=both.nbytes, note=f"{both.nbytes / seconds / 1e9:,.0f} GB/s")

@@ -1,4 +1,7 @@
-"""The share of a CPU step that is data, logging and trainer. Two runs differ by more, so it is clocked within one."""
+"""The share of a CPU step that goes to data, logging and the trainer.
+
+Two runs differ by more than this share, so it is clocked within one run, by wrapping the calls that do the real work.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -25,8 +28,10 @@ class Clock:
     """Charges each moment to the innermost call that it has wrapped."""
 
     def __init__(self) -> None:
-        self.seconds, self._open, self._since = {"work": 0.0, "overhead": 0.0}, ["overhead"], time.perf_counter()
-        self.at_steps: list[dict[str, float]] = []
+        self.seconds = {"work": 0.0, "overhead": 0.0}
+        self.at_steps: list[dict[str, float]] = []  # The totals at the beginning of each step.
+        self._open = ["overhead"]  # The accounts of the calls in progress, with the innermost last.
+        self._since = time.perf_counter()
         self._packing = 0.0
 
     def _charge(self) -> None:
@@ -48,15 +53,22 @@ class Clock:
         return function(*arguments)
 
     def pack(self, function: Function, *arguments: Any) -> Any:
-        """In the reader's thread, which takes its processor time from the step."""
-        began, result = time.thread_time(), function(*arguments)
+        """Packing runs on the reader's thread. Its CPU time counts, because the step could have used that time."""
+        began = time.thread_time()
+        result = function(*arguments)
         self._packing += time.thread_time() - began
         return result
 
 
 def _wrapped(owner: object, name: str, through: Function, *first: str) -> Any:
+    """A patch under which each call of `owner.name` goes through `through(*first, the original, *its arguments)`."""
     function = getattr(owner, name)
-    return patch.object(owner, name, wraps(function)(lambda *a, **options: through(*first, function, *a, **options)))
+
+    @wraps(function)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return through(*first, function, *arguments, **options)
+
+    return patch.object(owner, name, wrapper)
 
 
 def train(job: Job, recipe: str) -> Iterator[Row]:
@@ -68,7 +80,8 @@ def train(job: Job, recipe: str) -> Iterator[Row]:
         stack.enter_context(_wrapped(loop, "take_step", clock.step))
         stack.enter_context(_wrapped(batches, "pack", clock.pack))
         yield from steps.train(job, recipe)
-    first, *_, last = clock.at_steps  # whole turns of the loop lie between them
-    work, overhead, packing = ((last[name] - first[name]) / (len(clock.at_steps) - 1) for name in first)
+    first, *_, last = clock.at_steps
+    whole_steps = len(clock.at_steps) - 1
+    work, overhead, packing = ((last[name] - first[name]) / whole_steps for name in ("work", "overhead", "packing"))
     note = f"{(overhead + packing) / (work + overhead):.1%} of the step"
     yield Row(f"overhead of {recipe}", "data, logging and trainer", overhead + packing, note=note)

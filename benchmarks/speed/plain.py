@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
+import numpy as np
 import torch
 from transformers import Qwen2ForCausalLM
 
@@ -18,18 +19,23 @@ from longcarry.model.weights import first_weights
 
 
 def _train(work: Workload, rows: int) -> Row:
-    """With `rows` documents in a micro-batch."""
-    config, measured = work.config, []
-    model, weight_of = Qwen2ForCausalLM(qwen2_config(config.model)), first_weights(config.model, config.seed)
+    """Train with `rows` documents in a micro-batch."""
+    config = work.config
+    measured = []  # Each step's loss and gradient norm.
+    model = Qwen2ForCausalLM(qwen2_config(config.model))
+    weight_of = first_weights(config.model, config.seed)
     for name, weight in model.named_parameters():
         weight.data.copy_(weight_of(name.removeprefix("model."), weight.shape))
     optimizer = adamw(model, config.optimizer, config.optimizer.lr)
 
+    def micro_batches(array: np.ndarray) -> tuple[torch.Tensor, ...]:
+        """Each document becomes a row of its own, because plain Qwen2 knows nothing of document boundaries."""
+        return torch.from_numpy(array).view(-1, work.length).split(rows)
+
     def step(chunks: list[MicroBatch]) -> None:
         total = 0.0
         for chunk in chunks:
-            parts = (torch.from_numpy(x).view(-1, work.length).split(rows) for x in (chunk.tokens, chunk.targets))
-            for tokens, targets in zip(*parts, strict=True):
+            for tokens, targets in zip(micro_batches(chunk.tokens), micro_batches(chunk.targets), strict=True):
                 count = config.data.tokens_per_step
                 loss = model(tokens, labels=targets, shift_labels=targets, num_items_in_batch=count).loss
                 loss.backward()
@@ -45,7 +51,7 @@ def _train(work: Workload, rows: int) -> Row:
 
 
 def train(job: Job, recipe: str, *overrides: str) -> Iterator[Row]:
-    keep_freed_memory()  # as `longcarry train` does, and as the peer's user could
+    keep_freed_memory()  # `longcarry train` does this, and a user of the peer could do it too.
     work = Workload.of(job, recipe, *overrides)
     for rows in sorted({1, work.config.data.chunk // work.length}):
         yield _train(work, rows)

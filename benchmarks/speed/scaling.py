@@ -18,17 +18,20 @@ from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
 from longcarry.model.weights import initialise
 
-CHUNK, WINDOW = 1024, 512
+CHUNK = 1024
+WINDOW = 512
 
 
 def tenfold(job: Job) -> Iterator[Row]:
     keep_freed_memory()
-    config = load_config("small", overrides_for(job, "small", *([] if job.toy else [f"model.window={WINDOW}"])))
-    model, chunk = config.model, config.data.chunk if job.toy else CHUNK
+    overrides = [] if job.toy else [f"model.window={WINDOW}"]
+    config = load_config("small", overrides_for(job, "small", *overrides))
+    model = config.model
+    chunk = config.data.chunk if job.toy else CHUNK
     decoder = initialise(Decoder(model, Execution(numba_kernels())), config.seed)
     for weight in decoder.parameters():
-        weight.grad = torch.zeros_like(weight)  # so that the memory counted is the activations'
-    state = State.zeros(model, 1)._replace(position=torch.tensor([model.window]))  # every query sees a full window
+        weight.grad = torch.zeros_like(weight)  # Allocating these now leaves only activations to be counted.
+    state = State.zeros(model, 1)._replace(position=torch.tensor([model.window]))  # Each query sees a full window.
 
     def passes(tokens: Tensor) -> None:
         decoder(tokens, torch.zeros_like(tokens, dtype=torch.bool), state, tokens.roll(-1)).loss.backward()
@@ -39,8 +42,8 @@ def tenfold(job: Job) -> Iterator[Row]:
         what = f"chunk of small, window {model.window}"
         return Row(what, f"{length:,} tokens", seconds_of(call, job, repeats), memory, tokens=length)
 
-    yield (short := measured(chunk, 5))
-    long = measured(10 * chunk, 2)
-    yield long._replace(
-        note=f"{long.seconds / short.seconds:.1f}× the time, {long.memory / short.memory:.1f}× the memory"
-    )
+    short = measured(chunk, repeats=5)
+    yield short
+    long = measured(10 * chunk, repeats=2)
+    note = f"{long.seconds / short.seconds:.1f}× the time, {long.memory / short.memory:.1f}× the memory"
+    yield long._replace(note=note)

@@ -19,5 +19,7 @@ def _config_error() -> None:
 
 
 def answers(job: Job) -> Iterator[Row]:
-    for side, function in {"longcarry --help": lambda: longcarry("--help"), "a config error": _config_error}.items():
-        yield Row("start-up", side, median(timeit.repeat(function, number=1, repeat=1 if job.toy else 5)))
+    commands = {"longcarry --help": lambda: longcarry("--help"), "a config error": _config_error}
+    for name, function in commands.items():
+        seconds = timeit.repeat(function, number=1, repeat=1 if job.toy else 5)
+        yield Row("start-up", name, median(seconds))

@@ -16,7 +16,7 @@ def _train(job: Job, work: Workload, side: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory(dir=job.scratch) as run_dir:
         longcarry(["train", work.recipe, f"run_dir={run_dir}", *work.overrides])
         lines = [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
-        ready = Path(run_dir, "config.yaml").stat().st_mtime  # written after the filler step, which compiles
+        ready = Path(run_dir, "config.yaml").stat().st_mtime  # It is written after the dry step, which compiles.
     seconds = [work.config.data.tokens_per_step / line["tokens_per_s"] for line in lines]
     first = [lines[0][name] or float("nan") for name in ("loss", "grad_norm")]
     keys = sum(line["attended_keys"] for line in lines) / len(lines)
