@@ -25,7 +25,7 @@ from tests.launch.plain import saved_tensors
 from tests.launch.ranks import board_points, column, command, metrics, on_ranks, train, try_to_train
 from tests.launch.test_export import FRESH
 from tests.launch.test_layouts import assert_as_one_plain_process, rewind
-from tests.model.trained import logits_of, random_model, random_tokens
+from tests.model.trained import load, logits_of, random_model, random_tokens
 from tests.support import ROOT
 
 EXAMPLE = ROOT / "examples/min_gru.py"
@@ -198,7 +198,7 @@ def test_a_run_refuses_an_edited_file_but_not_a_moved_one(config_file, run, tmp_
 
 
 def test_eval_measures_its_gain(config_file, run, tmp_path):
-    trusting("eval", run, "--data", config_file.parent / "validation", "--out", tmp_path, "--lanes=2", "--recall")
+    trusting("eval", run, "--data", config_file.parent / "validation", "--out", tmp_path, "--lanes=5", "--recall")
     result = json.loads((tmp_path / "eval.json").read_text())
     assert result["loss"] == pytest.approx(metrics(run)[-1]["val_loss"], rel=1e-4)
     assert abs(result["memory_gain"]) > 1e-4
@@ -225,7 +225,9 @@ def test_it_generates_what_one_pass_predicts(run, exported):
     tokens = list(b"abc")
     for _ in range(12):
         tokens.append(int(logits_of(model, torch.tensor([tokens]))[0, -1].argmax()))
-    assert BYTES.decode(tokens) in trusting("generate", exported, "--prompt=abc", "--tokens=12")
+    assert load(exported).generate(torch.tensor([tokens[:3]]), max_new_tokens=12)[0].tolist() == tokens
+    text = BYTES.decode(tokens).rstrip("\ufffd")  # the command holds back a character that is not yet whole
+    assert text in trusting("generate", exported, "--prompt=abc", "--tokens=12")
 
 
 def test_stored_code_runs_only_when_it_is_asked_for(config_file, run, exported, tmp_path):
