@@ -25,51 +25,88 @@ class Case(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class _Draws:
+    """Random inputs, which the seed alone decides."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.in_fp32(*shape).to(self.dtype)
+
+    def in_fp32(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device)
+
+    def starts(self, length: int) -> Tensor:
+        """One unbroken row, and one row of short documents."""
+        chance = torch.tensor([[0], [0.04]])
+        return (torch.rand(2, length, generator=self.generator) < chance).to(self.device)
+
+
 def cases(model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int, seed: int = 0) -> Iterator[Case]:
-    """A call for each kernel binary that this model uses, on one unbroken row and one row of short documents."""
-    generator = torch.Generator().manual_seed(seed)
-
-    def normal(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    def in_fp32(*shape: int) -> Tensor:
-        return normal(*shape, dtype=torch.float32)
-
-    def some_starts(count: int) -> Tensor:
-        return (torch.rand(2, count, generator=generator) < torch.tensor([[0], [0.04]])).to(device)
-
-    heads = model.num_attention_heads
-    groups = model.num_key_value_heads
-    width = model.head_dim
-    starts = some_starts(length)
+    """A call for each kernel binary that this model uses."""
+    draws = _Draws(dtype, device, seed)
+    starts = draws.starts(length)
     if model.dsrn:
-        for channels, slow in ((model.hidden_size, False), (model.dsrn.state_dim, True)):
-            inputs = normal(2, length, 2 * channels)
-            surprise = (in_fp32(2, length).abs(), in_fp32(channels).abs()) if slow else (None, None)
-            yield Case("gated_scan", (inputs, 2 * in_fp32(channels) - 3, starts, in_fp32(2, channels), *surprise))
+        yield _scan(draws, starts, model.hidden_size, with_surprise=False)
+        yield _scan(draws, starts, model.dsrn.state_dim, with_surprise=True)
     if model.has_linear_path:
-        sums = 8 * in_fp32(2, groups, width + 1, width)
-        sums[:, :, -1].abs_()
-        q, k, v = (normal(2, length, count, width) for count in (heads, groups, groups))
-        yield Case("linear_attention", (q, k, v, starts, sums))
-        if dtype != torch.float32:
-            # Deep in a document whose values share a mean, the queries' gradient is a small difference of large sums.
-            shared = torch.cat([2 * in_fp32(groups, width), sums.new_ones(groups, 1)], 1)
-            deep = sums + 500 * shared[..., None]
-            yield Case("linear_attention", (q, k, v + shared[:, :-1].to(dtype), torch.zeros_like(starts), deep))
+        yield from _linear_attention(draws, starts, model)
     if model.moda and model.has_depth_path:
-        deepest = model.num_hidden_layers - 1
-        for depth in sorted({min(2**power, deepest) for power in range(4, 5 + deepest.bit_length())}):
-            depths = normal(depth, 2, length, 2, model.moda.depth_kv_heads, width)
-            yield Case("depth_attention", (2 * normal(2, length, heads, width), depths, model.softcap))
-    t = torch.arange(2 * length, device=device)
-    first = torch.where(some_starts(len(t)), t + model.window, t + 1).cummax(1).values
-    kv = (normal(2, model.window + len(t), groups, width) for _ in range(2))
-    yield Case("window_attention", (2 * normal(2, len(t), heads, width), *kv, first, model.softcap))
-    targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=generator).to(device)
-    yield Case("loss", (normal(*targets.shape, 64), normal(1000, 64) / 8, targets, False))
-    yield Case("rms_norm", (normal(2, 512, 100), normal(100), model.rms_norm_eps))
-    yield Case("swiglu", (3 * normal(2, 512, 100), normal(2, 512, 100)))
+        yield from _depth_attention(draws, length, model, model.moda.depth_kv_heads)
+    yield _window_attention(draws, 2 * length, model)
+    targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=draws.generator).to(device)
+    yield Case("loss", (draws.normal(*targets.shape, 64), draws.normal(1000, 64) / 8, targets, False))
+    yield Case("rms_norm", (draws.normal(2, 512, 100), draws.normal(100), model.rms_norm_eps))
+    yield Case("swiglu", (3 * draws.normal(2, 512, 100), draws.normal(2, 512, 100)))
+
+
+def _scan(draws: _Draws, starts: Tensor, channels: int, with_surprise: bool) -> Case:
+    inputs = draws.normal(*starts.shape, 2 * channels)
+    surprise = draws.in_fp32(*starts.shape).abs() if with_surprise else None
+    weight = draws.in_fp32(channels).abs() if with_surprise else None
+    bias = 2 * draws.in_fp32(channels) - 3
+    state = draws.in_fp32(2, channels)
+    return Case("gated_scan", (inputs, bias, starts, state, surprise, weight))
+
+
+def _linear_attention(draws: _Draws, starts: Tensor, model: ModelConfig) -> Iterator[Case]:
+    groups = model.num_key_value_heads
+    head_dim = model.head_dim
+    sums = 8 * draws.in_fp32(2, groups, head_dim + 1, head_dim)
+    sums[:, :, -1].abs_()  # the normaliser is a sum of positive terms
+    q = draws.normal(*starts.shape, model.num_attention_heads, head_dim)
+    k = draws.normal(*starts.shape, groups, head_dim)
+    v = draws.normal(*starts.shape, groups, head_dim)
+    yield Case("linear_attention", (q, k, v, starts, sums))
+    if draws.dtype == torch.float32:
+        return
+    # Deep in a document whose values share a mean, the queries' gradient is a small difference of large sums.
+    mean = 2 * draws.in_fp32(groups, head_dim)
+    each_token_adds = torch.cat([mean, sums.new_ones(groups, 1)], 1)
+    deep_sums = sums + 500 * each_token_adds[..., None]
+    yield Case("linear_attention", (q, k, v + mean.to(draws.dtype), torch.zeros_like(starts), deep_sums))
+
+
+def _depth_attention(draws: _Draws, length: int, model: ModelConfig, kv_heads: int) -> Iterator[Case]:
+    """The kernel is built once for each power of two, from 16 on, that a layer's depth rounds up to."""
+    deepest = model.num_hidden_layers - 1
+    depths = {min(2**power, deepest) for power in range(4, 5 + deepest.bit_length())}
+    for depth in sorted(depths):
+        kv = draws.normal(depth, 2, length, 2, kv_heads, model.head_dim)
+        q = 2 * draws.normal(2, length, model.num_attention_heads, model.head_dim)
+        yield Case("depth_attention", (q, kv, model.softcap))
+
+
+def _window_attention(draws: _Draws, length: int, model: ModelConfig) -> Case:
+    t = torch.arange(length, device=draws.device)
+    first = torch.where(draws.starts(length), t + model.window, t + 1).cummax(1).values
+    k = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
+    v = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
+    q = 2 * draws.normal(2, length, model.num_attention_heads, model.head_dim)
+    return Case("window_attention", (q, k, v, first, model.softcap))
 
 
 def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:
@@ -85,7 +122,9 @@ def results(kernels: Kernels, case: Case, dtype: torch.dtype | None = None) -> l
     """Every output, then every input's gradient under fixed cotangents. `dtype` converts the inputs first."""
 
     def leaf(x: Any) -> Any:
-        return x.detach().to(dtype or x.dtype).requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x
+        if not (torch.is_tensor(x) and x.is_floating_point()):
+            return x
+        return x.detach().to(dtype or x.dtype).requires_grad_()
 
     arguments = tuple(map(leaf, case.arguments))
     outputs = call(kernels, case._replace(arguments=arguments))

@@ -139,7 +139,8 @@ def test_a_base_is_found_beside_its_file_and_may_share_its_name(tmp_path):
 
 
 def test_the_manual_lists_every_key():
-    manual, keys = "".join(page.read_text() for page in ROOT.glob("docs/*.md")), list(all_keys())
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    keys = list(all_keys())
     leaves = [
         key for key in keys if "validation." not in key and not any(other.startswith(f"{key}.") for other in keys)
     ]

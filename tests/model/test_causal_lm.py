@@ -18,7 +18,8 @@ from longcarry.model.hub.export import CODE
 from tests.model.trained import SIZES, edit_config, export, load, logits_of, random_tokens
 from tests.support import ROOT, lively, shape
 
-TOKENS, LENGTHS = random_tokens(3, 30), [30, 1, 13]
+TOKENS = random_tokens(3, 30)
+LENGTHS = [30, 1, 13]
 TOKENS[:, 20] = 256  # an EOS, which is also the padding, starts nothing
 RIGHT = (torch.arange(30) < torch.tensor(LENGTHS)[:, None]).long()
 LEFT = RIGHT.flip(1)
@@ -42,7 +43,8 @@ def model(folder):
 
 @pytest.mark.parametrize("mask", [LEFT, RIGHT], ids=["left", "right"])
 def test_a_padded_batch_gives_the_logits_and_loss_of_its_rows_alone(decoder, model, mask):
-    output, rows = model(TOKENS, mask, labels=TOKENS), [row[kept == 1] for row, kept in zip(TOKENS, mask, strict=True)]
+    output = model(TOKENS, mask, labels=TOKENS)
+    rows = [row[kept == 1] for row, kept in zip(TOKENS, mask, strict=True)]
     alone = [logits_of(decoder, row[None])[0] for row in rows]
     assert relative_error(output.logits[mask == 1], torch.cat(alone)) < 1e-5
     loss = F.cross_entropy(torch.cat([logits[:-1] for logits in alone]), torch.cat([row[1:] for row in rows]))
@@ -55,7 +57,8 @@ def test_a_position_id_of_0_is_a_start(decoder, model):
 
 
 def test_a_cache_carries_on_one_token_at_a_time(model):
-    cache, whole = StateCache(), model(TOKENS, LEFT).logits
+    cache = StateCache()
+    whole = model(TOKENS, LEFT).logits
     steps = [model(TOKENS[:, t : t + 1], LEFT[:, : t + 1], past_key_values=cache).logits for t in range(30)]
     assert relative_error(torch.cat(steps, 1)[LEFT == 1], whole[LEFT == 1]) < 1e-5
     assert relative_error(model(TOKENS, LEFT, logits_to_keep=1).logits, whole[:, -1:]) < 1e-5
@@ -73,7 +76,8 @@ def test_generate_is_the_same_without_a_cache_and_for_a_row_alone(model, beams):
 
 
 def test_generate_goes_on_from_a_copy_of_a_prompts_cache(model):
-    cache, expected = model(TOKENS[:, :20]).past_key_values, model.generate(TOKENS, **GREEDY)
+    cache = model(TOKENS[:, :20]).past_key_values
+    expected = model.generate(TOKENS, **GREEDY)
     for _ in range(2):
         assert torch.equal(model.generate(TOKENS, past_key_values=copy.deepcopy(cache), **GREEDY), expected)
 
@@ -155,7 +159,8 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(decoder, folder, tm
 def test_a_released_export_gives_the_logits_that_it_gave(tmp_path, version):
     with tarfile.open(ROOT / f"tests/fixtures/export-{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
-    then, folder = load_file(tmp_path / "expected.safetensors"), tmp_path / "export"
+    then = load_file(tmp_path / "expected.safetensors")
+    folder = tmp_path / "export"
     assert json.loads((folder / "config.json").read_text())["longcarry"]["version"] == version
     assert relative_error(load(folder)(then["tokens"]).logits, then["logits"]) < 1e-5
     assert relative_error(logits_of(open_model(str(folder))[0], then["tokens"]), then["logits"]) < 1e-5

@@ -19,7 +19,8 @@ def decoding_state(model, rows=1):
 
 
 def decoded(model, tokens, starts, sizes):
-    state, logits = decoding_state(model, len(tokens)), []
+    state = decoding_state(model, len(tokens))
+    logits = []
     for chunk in zip(tokens.split(sizes, 1), starts.split(sizes, 1), strict=True):
         part, _, state, _ = model(*chunk, state)
         logits.append(part)
@@ -43,7 +44,8 @@ def test_any_cuts_give_the_logits_of_one_pass(switches, dtype):
     model = lively(shape(**HEADS | switches), dtype=dtype)
     rows = [packed(lengths, seed) for seed, lengths in enumerate([[90], [5, 1, 30, 54]])]
     tokens, starts = (torch.cat(parts) for parts in zip(*rows, strict=True))
-    whole, tolerance = logits_in_chunks(model, tokens, starts), 1e-5 if dtype == torch.float32 else 5e-2
+    whole = logits_in_chunks(model, tokens, starts)
+    tolerance = 1e-5 if dtype == torch.float32 else 5e-2
     lay_out_for_decoding(model)
     for count, sizes in ((1, 1), (2, 1), (2, [3, 1, 1, 20, 1, 9, 2, 1, 52])):
         logits = decoded(model, tokens[:count], starts[:count], sizes)
@@ -51,13 +53,15 @@ def test_any_cuts_give_the_logits_of_one_pass(switches, dtype):
 
 
 def test_gradients_cross_its_cuts():
-    model, row = lively(shape(**HEADS)), packed([25])
+    model = lively(shape(**HEADS))
+    row = packed([25])
     both = logits_in_chunks(model, *row), decoded(model, *row, [9, 1, 1, 12, 1, 1])
     assert relative_error(*(flat(weight_gradients(model, logits)) for logits in both)) < 1e-5
 
 
 def test_a_state_can_be_taken_up_again_after_another_has_gone_on_from_it():
-    model, (tokens, starts) = lively(shape()), packed([14])
+    model = lively(shape())
+    (tokens, starts) = packed([14])
     with torch.inference_mode():
         early = model(tokens[:, :12], starts[:, :12], decoding_state(model)).state
     with torch.no_grad():
@@ -71,7 +75,8 @@ def test_a_state_can_be_taken_up_again_after_another_has_gone_on_from_it():
 @torch.no_grad()
 def test_the_window_is_seldom_copied_and_memory_stays_bounded():
     model = lively(shape(window=100, dsrn=None, moda=None, num_hidden_layers=1))
-    state, storages = decoding_state(model), []
+    state = decoding_state(model)
+    storages = []
     for token, start in zip(*(x.split(1, 1) for x in packed([400])), strict=True):
         state = model(token, start, state).state
         storages.append(state.layers[0].cache.keys.untyped_storage())
@@ -81,7 +86,8 @@ def test_the_window_is_seldom_copied_and_memory_stays_bounded():
 
 @pytest.mark.parametrize(("length", "state"), [(1, zero_state), (9, zero_state), (PROMPT_CHUNK + 9, decoding_state)])
 def test_a_greedy_stream_is_what_one_pass_predicts(length, state):
-    model, (prompt, _) = lively(shape()), packed([length])
+    model = lively(shape())
+    (prompt, _) = packed([length])
     new = torch.stack(list(islice(stream(model, prompt, state(model), Sampling()), 20)), 1)
     logits = logits_in_chunks(model, torch.cat([prompt, new], 1), packed([length + 20])[1])
     assert torch.equal(logits[:, length - 1 : -1].argmax(-1), new)

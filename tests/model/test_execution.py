@@ -13,7 +13,8 @@ from tests.support import BACKENDS, DEVICE, ON_GPU, each_backend, flat, lively, 
 def two_chunks(model, lengths):
     """The losses, the last state and the gradients, as training takes them."""
     tokens, starts = packed(lengths)
-    state, losses = zero_state(model), []
+    state = zero_state(model)
+    losses = []
     model.zero_grad()
     for chunk in zip(tokens.chunk(2, 1), starts.chunk(2, 1), tokens.roll(-1, 1).chunk(2, 1), strict=True):
         _, loss, state, _ = model(*(x.clone(memory_format=torch.contiguous_format) for x in chunk[:2]), state, chunk[2])
@@ -50,7 +51,8 @@ def test_layers_compile_whole_and_once_however_the_documents_vary(backend):
     torch._dynamo.reset()
     counters.clear()
     config = shape(num_hidden_layers=5)
-    compiled, eager = lively(config, backend, compiled=True), lively(config, backend)
+    compiled = lively(config, backend, compiled=True)
+    eager = lively(config, backend)
     # Inductor takes a minute on a CPU, and test_layouts.py runs it on the portable kernels.
     with torch.compiler.set_stance(force_backend="aot_eager" if backend == "portable" and not ON_GPU else None):
         results = [two_chunks(compiled, lengths) for lengths in ([24], [3, 1, 14, 6])]

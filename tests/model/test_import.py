@@ -66,7 +66,9 @@ def test_an_export_keeps_what_it_has_learned_and_takes_more(tmp_path):
 
 def test_echo_hybrid_computes_the_published_equations(tmp_path):
     """With a head that has moved away from the embedding under a config that says tied, as its own code leaves it."""
-    original, width, nn = random_model(), SIZES["hidden_size"], torch.nn
+    original = random_model()
+    width = SIZES["hidden_size"]
+    nn = torch.nn
     weights = {key.replace("model.", "model.backbone."): value for key, value in original.state_dict().items()}
     for index in range(2):
         injector = nn.ModuleDict({"norm_fast": nn.RMSNorm(width, 1e-6), "gru_cell": nn.GRUCell(width, width)})
@@ -77,7 +79,9 @@ def test_echo_hybrid_computes_the_published_equations(tmp_path):
         weights |= injector.state_dict(prefix=f"model.memory_injectors.{index}.")
 
         def inject(layer, inputs, stream, own=injector):
-            h, c, outputs = torch.zeros(len(stream), width), torch.zeros(len(stream), 8), []
+            h = torch.zeros(len(stream), width)
+            c = torch.zeros(len(stream), 8)
+            outputs = []
             for x in stream.unbind(1):
                 z, _, r = (own.norm_fast(x) @ own.gru_cell.weight_ih.T + own.gru_cell.bias_ih).chunk(3, -1)
                 surprise = (x - own.linear_pred(h)).square().clamp(max=10).mean(-1, keepdim=True)

@@ -28,7 +28,8 @@ def test_the_seed_picks_the_weights():
 
 def test_initial_values():
     model = fresh(hidden_size=128, dsrn={"stride": 2, "gate_bias_init": 0.5})
-    injector, attention = model.injectors["1"], model.layers[1].self_attn
+    injector = model.injectors["1"]
+    attention = model.layers[1].self_attn
     moda = attention.moda
     constants = [(injector.b_g, 0.5), (injector.lambda_, 0), (injector.norm, 1), (model.norm.weight, 1)]
     constants += [(moda.b_alpha, 0), (moda.b_gamma, -2), (moda.s_lin, 1), (moda.s_depth, 1), (attention.q_proj.bias, 0)]
@@ -43,7 +44,8 @@ def test_initial_values():
 def test_half_lives_are_spread_as_asked_even_in_bf16(dtype):
     injector = fresh(dsrn={"stride": 2, "state_dim": 13, "half_life": (1, 4096)}).injectors["1"].to(dtype)
     assert (injector.lambda_ == -4).all()
-    silence, starts = torch.zeros(1, 4096, 26, dtype=dtype, device=DEVICE), packed([4097])[1][:, 1:]
+    silence = torch.zeros(1, 4096, 26, dtype=dtype, device=DEVICE)
+    starts = packed([4097])[1][:, 1:]
     state = torch.ones(1, 13, device=DEVICE)
     scan = BACKENDS["triton" if DEVICE.type == "cuda" else "portable"].gated_scan
     states, _ = scan(silence, injector.b_g.float(), starts, state, None, None)
