@@ -11,7 +11,7 @@ PACKAGES := configs data kernels launch model
 PEERS := fla-core==0.6.2 liger-kernel==0.8.7
 TORCHAO := torchao==0.18.0
 
-.PHONY: setup demo test lint bench wheels cuda-check gpu-check
+.PHONY: setup demo test test-quick lint bench wheels cuda-check gpu-check
 export PATH := $(BIN):$(PATH)
 
 setup: .venv/installed
@@ -48,6 +48,21 @@ lint: setup
 
 test: lint .venv/fp8
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+
+# A part of each package's tests, for under two minutes on two cores. It has the four guarantees, the golden values, the
+# released formats, and real runs on two ranks. It leaves out half precision, compilation, faults and SLURM.
+QUICK := tests/configs
+QUICK += tests/data/test_lanes.py tests/data/test_shards.py
+QUICK += tests/kernels/test_checks.py tests/kernels/test_operations.py
+QUICK += tests/model/test_decoding.py tests/model/test_golden.py tests/model/test_guarantees.py
+QUICK += tests/model/test_references.py tests/model/test_weights.py
+QUICK += tests/launch/test_released_formats.py tests/launch/test_schedule.py
+QUICK += "tests/launch/test_layouts.py::test_every_layout_trains_as_one_plain_process[2-3-3]"
+QUICK += tests/launch/test_layouts.py::test_two_ranks_then_one_then_four
+# Of the tests that run on each back end, only the kernels' own take Triton and Numba.
+QUICK_FILTER := not float16 and (test_operations or not (triton or numba))
+test-quick: setup
+	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -k "$(QUICK_FILTER)" $(QUICK)
 
 # The CUDA path, on a machine without a GPU. ARGS go to pytest: make cuda-check ARGS="-k 7b"
 cuda-check: $(CUDA_ENV)/installed .venv/fp8
