@@ -103,9 +103,9 @@ def _depth_attention(draws: _Draws, length: int, model: ModelConfig, kv_heads: i
 def _window_attention(draws: _Draws, length: int, model: ModelConfig) -> Case:
     t = torch.arange(length, device=draws.device)
     first = torch.where(draws.starts(length), t + model.window, t + 1).cummax(1).values
+    q = 2 * draws.normal(2, length, model.num_attention_heads, model.head_dim)
     k = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
     v = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
-    q = 2 * draws.normal(2, length, model.num_attention_heads, model.head_dim)
     return Case("window_attention", (q, k, v, first, model.softcap))
 
 
