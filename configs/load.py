@@ -126,13 +126,21 @@ def _overridden(tree: Tree, overrides: Sequence[str]) -> Tree:
 def _run_named_files(tree: Tree, folder: Path) -> None:
     """Run the file of each memory that the user names here, and put its text into the tree."""
     for name, entry in section_of(tree, "model", "memories").items():
-        if not isinstance(entry, dict) or not isinstance(entry.get("file"), str) or "code" in entry:
+        if not isinstance(entry, dict) or not isinstance(entry.get("file"), str):
             continue
         path = (folder / Path(entry["file"]).expanduser()).absolute()
         if not path.is_file():
+            if "code" in entry:  # a copy of a run's config, whose stored code needs no file
+                continue
             raise UserError(f"model.memories.{name}.file: there is no file {path}")
+        code = read_code(path)
+        if entry.get("code", code) != code:
+            raise UserError(
+                f"model.memories.{name}.code differs from {path}. To run that file, remove the key code. To run the "
+                "stored code, give the key file a name that no file has"
+            )
         entry["file"] = str(path)
-        entry["code"] = read_code(path)
+        entry["code"] = code
         run_code(OwnMemoryConfig(file=entry["file"], code=entry["code"]))
 
 
@@ -178,5 +186,5 @@ def _with_checked_options(model: ModelConfig) -> ModelConfig:
         except ValidationError as error:
             raise explained(error, schema, f"model.memories.{name}.") from None
         common = entry.model_dump(include=set(OwnMemoryConfig.model_fields))
-        memories[name] = OwnMemoryConfig(**common, **options.model_dump(mode="json"))
+        memories[name] = OwnMemoryConfig(**common, **options.model_dump(mode="json", by_alias=True))
     return model.model_copy(update={"memories": memories})

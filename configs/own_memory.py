@@ -79,7 +79,10 @@ def has_run(entry: OwnMemoryConfig) -> bool:
 
 def module_of(name: str, entry: OwnMemoryConfig) -> ModuleType:
     if not entry.code:
-        raise UserError(f"model.memories.{name} has no code; name its file in a YAML file of your own, or in a key")
+        raise UserError(
+            f"model.memories.{name} has no code. A config.yaml that lies beside checkpoints or metrics counts as a "
+            "run's own, and a file that it names is never run. If you wrote that config, give it another name"
+        )
     if not has_run(entry):
         raise UserError(
             f"this model holds the Python code of its memory {name}, which runs only if you ask for it. Read it under "

@@ -17,6 +17,7 @@ from longcarry.launch.run.decision import decide_start
 from longcarry.launch.run.resume import Alone, find_checkpoint
 from longcarry.launch.run.run_folder import require_usable
 from longcarry.model.audit import TOLERANCE, audit
+from longcarry.model.injector_checks import require_no_randomness
 from longcarry.model.weights import shapes_of
 
 SAMPLED_SPANS = 16
@@ -28,6 +29,7 @@ def check(config: Config, layout: Layout, ranks: int, amend: bool) -> None:
     decision = decide_start(config, mixture, find_checkpoint(config, Alone()), amend)
     print(plan.summary(config, layout, ranks, "GPUs", mixture))
     _print_needs(config, layout, ranks)
+    require_no_randomness(config.model, torch.device("cpu"))
     _require_no_leak(config.model)
     print("verdict:", "\n  ".join(decision.lines))
 

@@ -76,7 +76,7 @@ def _checkpoint_of_run(run_dir: Path) -> Checkpoint:
 
 def _checkpoint_weight(checkpoint: Checkpoint, name: str, shape: Sequence[int]) -> Tensor:
     verify(checkpoint, weight_file(name))
-    return load((checkpoint.path / weight_file(name)).read_bytes())["weight"].view(*shape)
+    return load((checkpoint.path / weight_file(name)).read_bytes())["weight"].view(tuple(shape))
 
 
 def check_source(model: ModelConfig, used: TokenizerRecord) -> None:

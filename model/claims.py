@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
@@ -26,7 +27,7 @@ class Claim(NamedTuple):
         return self.memory.title if self.memory else BACKBONE
 
     def learns(self, backbone_is_frozen: bool) -> bool:
-        return self.memory is not None or not backbone_is_frozen
+        return self.weight.learns if self.memory else not backbone_is_frozen
 
     def suits_muon(self, shape: Sequence[int]) -> bool:
         return self.weight.muon and len(shape) == 2
@@ -78,5 +79,17 @@ def require_claimed(decoder: nn.Module, model: ModelConfig) -> None:
     for name, claim in claims.items():
         if name not in parameters:
             raise UserError(f"{claim.owner} lists {name} in its weights(), but its module has no such parameter")
-    for name, _ in decoder.named_buffers():
-        raise UserError(f"{name} is a buffer, which no checkpoint holds; make it a parameter or a part of the state")
+        if claim.weight.learns and not parameters[name].requires_grad:
+            raise UserError(f"{name} has requires_grad=False; to keep it fixed, give its Weight learns=False")
+    for module_name, module in decoder.named_modules():
+        attributes = vars(module) | dict(module.named_buffers(recurse=False))
+        for name, value in attributes.items():
+            if name != "_buffers" and any(map(_is_plain_tensor, tree_leaves(value))):
+                raise UserError(
+                    f"{module_name}.{name} holds a tensor that is not a parameter, which no checkpoint or export would "
+                    "keep. Make a constant inside mix(), or as a parameter whose Weight has learns=False"
+                )
+
+
+def _is_plain_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, nn.Parameter)

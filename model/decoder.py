@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.model.block import Execution, Statistics, accum_dtype_of, parameter
-from longcarry.model.claims import require_claimed
+from longcarry.model.claims import claims_of, require_claimed
 from longcarry.model.head import Head, Predict, Prediction, logits_or_loss
 from longcarry.model.layer import Layer, Norm
 from longcarry.model.memories import injected_memories_of
@@ -57,6 +57,9 @@ class Decoder(nn.Module):
         else:
             self.lm_head = Head(parameter(config.vocab_size, config.hidden_size), self.execution)
         require_claimed(self, config)
+        claims = claims_of(config)
+        for name, weight in self.named_parameters():
+            weight.requires_grad_(claims[name].weight.learns)
 
     def forward(
         self,

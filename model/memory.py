@@ -28,6 +28,7 @@ class Weight(NamedTuple):
     initial: Initial
     # Its value when the memory is added to a trained model, from that model's weights by name. By default, `initial`.
     on_trained: Callable[[Callable[[str], Tensor], Sequence[int]], Tensor] | None = None
+    learns: bool = True  # or else it keeps its initial value, as a mask or a fixed random matrix does
     # These two concern matrices. A vector always learns by AdamW, without weight decay.
     muon: bool = True
     decay: bool = True

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import EllipsisType
 from typing import NamedTuple
 
 import torch
@@ -36,7 +37,7 @@ ECHO: dict[str, tuple[str | None, ...]] = {
 class Place(NamedTuple):
     file: Path
     key: str
-    rows: slice
+    rows: slice | EllipsisType
     shape: tuple[int, ...]
 
 
@@ -84,11 +85,17 @@ def _places(source: Pretrained) -> Iterator[tuple[str, Place]]:
             raise UserError(f"{file} is damaged: {error}") from None
         for key, shape in shapes.items():
             names = _names(key, source)
-            count = shape[0] // len(names) if shape else 0
             for part, name in enumerate(names):
-                rows = slice(part * count, (part + 1) * count)
                 if name:
-                    yield name, Place(file, key, rows, (count, *shape[1:]))
+                    yield name, _place(file, key, shape, part, len(names))
+
+
+def _place(file: Path, key: str, shape: Sequence[int], part: int, parts: int) -> Place:
+    """One of the equal parts that are stacked in a tensor's rows."""
+    if not shape:  # a scalar has no rows
+        return Place(file, key, ..., ())
+    count = shape[0] // parts
+    return Place(file, key, slice(part * count, (part + 1) * count), (count, *shape[1:]))
 
 
 def _files(name: str) -> Iterator[Path]:

@@ -8,13 +8,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import ModelConfig
 from longcarry.model.block import Execution
 from longcarry.model.claims import BACKBONE, claims_of
 from longcarry.model.decoder import Decoder
-from longcarry.model.memories import injected_memories_of
+from longcarry.model.injector_checks import require_no_read_out
 from longcarry.model.stored import StoredWeights
 
 WeightOf = Callable[[str, Sequence[int]], Tensor]  # gives one whole fp32 tensor at a time, by name and shape
@@ -45,29 +44,8 @@ def first_weights(model: ModelConfig, seed: int) -> WeightOf:
     source.check(model)
     trained = StoredWeights(source, shapes_of(source.model), tied=model.tie_word_embeddings)
     weight_of = partial(_on_trained, trained, model, seed)
-    _require_silent(model, model.memories.keys() - source.model.memories.keys(), weight_of)
+    require_no_read_out(model, model.memories.keys() - source.model.memories.keys(), weight_of)
     return weight_of
-
-
-@torch.no_grad()
-def _require_silent(model: ModelConfig, added: set[str], weight_of: WeightOf) -> None:
-    """A user's memory that is added to a trained model must at first add nothing to its residual stream."""
-    for memory in injected_memories_of(model):
-        if memory.name not in added:
-            continue
-        injector = memory.build(Execution())
-        module_name = memory.module_name(memory.layers()[0])
-        for name, weight in injector.named_parameters():
-            weight.copy_(weight_of(f"{module_name}.{name}", weight.shape))
-        x = torch.randn(1, 8, model.hidden_size, generator=torch.Generator().manual_seed(0))
-        starts = torch.arange(8)[None] == 0
-        state = {name: torch.zeros(1, *shape) for name, shape in memory.state_shapes().items()}
-        output, _, _ = injector(x, starts, state)
-        if not torch.equal(output, x):
-            raise UserError(
-                f"the memory {memory.name} would change the logits of {model.init_from} before it has learned "
-                "anything; let the weight that writes its output begin at zero, through `initial` or `on_trained`"
-            )
 
 
 def shapes_of(model: ModelConfig) -> dict[str, torch.Size]:
@@ -90,7 +68,7 @@ def assemble(model: ModelConfig, weight_of: WeightOf, execution: Execution | Non
         decoder = Decoder(model, execution)
     for name, weight in decoder.named_parameters():
         # This swaps in place, so a tied head stays tied.
-        torch.utils.swap_tensors(weight, nn.Parameter(weight_of(name, weight.shape)))
+        torch.utils.swap_tensors(weight, nn.Parameter(weight_of(name, weight.shape), weight.requires_grad))
     return decoder
 
 

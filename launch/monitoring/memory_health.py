@@ -14,7 +14,7 @@ def memory_health(model: ModelConfig, values: Mapping[str, float]) -> list[str]:
         for key, value in values.items():
             owner, _, rest = key.partition("/")
             statistic, _, layer = rest.rpartition("/")
-            if owner == memory.name and int(layer) in measured:
+            if owner == memory.name and layer.isdecimal() and int(layer) in measured:
                 measured[int(layer)][statistic] = value
         lines += memory.health(measured)
     return lines

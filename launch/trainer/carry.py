@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.model.decoder import Output
 from longcarry.model.state import State
@@ -72,8 +73,18 @@ def exact(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) ->
         engine.backward(note(output) + sum((leaving[name] * grad).sum() for name, grad in later.items()))
         if cut:
             leaves = entering.tensors()
-            later = {name: engine.gradient_of(leaves[name]) for name in later}
+            later = {name: _gradient_of_state(engine, name, leaves[name]) for name in later}
     return state
+
+
+def _gradient_of_state(engine: Passes, name: str, leaf: Tensor) -> Tensor:
+    """Taking a missing gradient for zero would hide the one fault that `exact` must not have."""
+    if leaf.grad is None:
+        raise UserError(
+            f"no gradient reaches the state {name}, which train.carry=exact needs; if your memory detaches it on "
+            "purpose, use train.carry=detached"
+        )
+    return engine.gradient_of(leaf)
 
 
 def _leaf(cut: int, stored: Tensor) -> Tensor:

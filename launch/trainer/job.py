@@ -31,6 +31,7 @@ from longcarry.launch.trainer.proof import prove
 from longcarry.launch.trainer.stages import stages_after
 from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
+from longcarry.model.injector_checks import require_no_randomness
 
 
 def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
@@ -68,6 +69,7 @@ class Job:
         config = self.config
         ranks = self.ranks
         ranks.on_rank_zero(lambda: limit_restarts(config.run_folder, self.step, config.train.max_restarts))
+        require_no_randomness(config.model, ranks.device)
         execution = choose_execution(config, ranks)
         tokenizer = self.mixture.parts[0].corpus.load_tokenizer()
         non_finite = self.checkpoint.record.non_finite_steps if self.checkpoint else 0

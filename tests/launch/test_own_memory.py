@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from longcarry.configs.errors import UserError
-from longcarry.configs.load import load_config
+from longcarry.configs.load import dump_config, load_config
 from longcarry.data.tokenizer import BYTES
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.cli import main
@@ -62,6 +62,10 @@ def test_the_example_is_short_and_its_config_passes_the_audit(capsys):
         (".mean(1)}", ".mean()}", "one value for each row"),
         ('"gate_bias": Weight', '# "gate_bias": Weight', "nobody claims the parameter injectors.gru_0.gate_bias"),
         ("self.gate_bias = ", "_ = ", "its module has no such parameter"),
+        ("self.read(h),", "self.read(F.dropout(h, 0.1, self.training)),", "draws random numbers"),
+        ("(width)\n", "(width).requires_grad_(False)\n", "give its Weight learns=False"),
+        ("(width)\n", "(width)\n        self.masks = [parameter(2).data]\n", "gru_0.masks holds a tensor"),
+        ("(width)\n", "(width)\n        self.mask = nn.Buffer(parameter(2).data)\n", "gru_0.mask holds a tensor"),
         ("def state_shapes", "def shapes", "must define state_shapes"),
         ("(InjectedMemory[Options])", "", "must define one subclass of InjectedMemory"),
     ],
@@ -99,6 +103,52 @@ def test_a_weight_can_avoid_muon_and_decay(config_file, tmp_path):
     assert ("injectors.gru_0.read.weight", "exp_avg_sq") in saved
     assert ("injectors.gru_0.write.weight", "exp_avg_sq") not in saved
     assert (saved["injectors.gru_0.read.weight", "weight"] - 1e6).abs().max() < 1  # decay would take 1,000
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("self.read(h),", "self.read(F.dropout(h, 0.1, self.training)),", "draws random numbers"),
+        ('starts, state["h"],', 'starts, state["h"].detach(),', "no gradient reaches the state layers.0.gru.h"),
+    ],
+)
+def test_training_refuses_what_would_make_its_gradient_wrong(config_file, tmp_path, old, new, message):
+    job = try_to_train(config_file, tmp_path / "run", *using(edited(tmp_path, old, new)), "train.carry=exact")
+    assert job.failed
+    assert message in job.output
+
+
+def test_a_scalar_a_fixed_weight_an_alias_and_a_metrics_name_all_work(config_file, tmp_path):
+    text = EXAMPLE.read_text()
+    for old, new in {
+        "from torch": "from pydantic import Field\nfrom torch",
+        "float = -3.0": 'float = Field(-3.0, alias="lambda")',
+        "parameter(width)\n": "parameter(width)\n        self.scale = parameter()\n",
+        "self.read(h),": "self.scale * self.read(h),",
+        '"gate_bias": Weight(constant(self.options.gate_bias)),': (
+            '"gate_bias": Weight(constant(self.options.gate_bias), learns=False), "scale": Weight(constant(1)),'
+        ),
+    }.items():
+        assert old in text
+        text = text.replace(old, new)
+    (tmp_path / "odd.py").write_text(text)
+    keys = [*using(tmp_path / "odd.py", "tokens"), "model.memories.tokens.lambda=-2", "train.frozen_steps=2"]
+    train(config_file, tmp_path / "run", *keys, "train.zero=3", ranks=2)
+    main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "out"), "--trust-code"])
+    injector = open_model(str(tmp_path / "out"), trust_code=True)[0].injectors["tokens_1"]
+    assert injector.gate_bias.tolist() == [-2] * 6
+    assert not injector.gate_bias.requires_grad
+    assert injector.scale.shape == ()
+    assert injector.scale != 1
+
+
+def test_a_copied_config_is_refused_where_its_file_and_its_code_differ(config_file, tmp_path):
+    file = edited(tmp_path, "-3.0", "-2.0")
+    (tmp_path / "copy.yaml").write_text(dump_config(load_config(str(config_file), using(file))))
+    assert load_config(str(tmp_path / "copy.yaml")).model.memories["gru"].gate_bias == -2
+    edited(tmp_path, "-3.0", "-1.0")
+    with pytest.raises(UserError, match=r"gru\.code differs from"):
+        load_config(str(tmp_path / "copy.yaml"))
 
 
 def errors_of_the_guarantees(ranks, config_file):
