@@ -1,5 +1,9 @@
 import os
 
+# Some hosts set years here to mean no limit, and the hub's client then overflows whenever it opens a connection.
+# The client reads this when it is imported.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -31,8 +31,12 @@ def fetch(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     options = {"cache_type": "none"} if url.startswith("hf:") else {}  # the hub's client would read 5 MB ahead
     data = with_retries(url, lambda system: system.cat_file(url, start=start, end=stop, **options))
     if start is not None and stop is not None and len(data) > stop - start:
-        raise UserError(f"the server of {url} does not serve ranges of a file; download it, or use another server")
+        raise _no_ranges(url)
     return data
+
+
+def _no_ranges(url: str) -> UserError:
+    return UserError(f"the server of {url} does not serve ranges of a file; download it, or use another server")
 
 
 def describe(url: str) -> dict[str, Any]:
@@ -96,6 +100,8 @@ def _temporary_fault(url: str, error: BaseException) -> str:
         raise Forbidden(f"no access to {url} ({fault}); check the address and your credentials") from None
     is_refused = status is not None and 400 <= status < 500 and status not in (408, 429)
     is_malformed = status is None and isinstance(root, ValueError)
+    if is_malformed and "range requests" in str(root):  # from 2027 on, fsspec notices this before `fetch` can
+        raise _no_ranges(url) from None
     if is_refused or is_malformed:
         raise UserError(f"cannot read {url}: {fault}") from None
     return fault
@@ -128,6 +134,11 @@ def _file_system(protocol: str) -> Any:
         session = {"timeout": timeout, "trust_env": True, "auto_decompress": False}
         options = {"client_kwargs": session, "headers": AS_STORED}
     try:
-        return fsspec.filesystem(protocol, skip_instance_cache=True, **options)
+        system = fsspec.filesystem(protocol, skip_instance_cache=True, **options)
     except ImportError:
         raise UserError(f"{protocol}:// needs another package: pip install 'longcarry[{protocol}]'") from None
+    if protocol.startswith("http"):
+        # From 2027 on, fsspec's own retries would outlast our deadline, and log the client's messages. Older releases
+        # do not know this as an option.
+        system.retries = 0
+    return system

@@ -89,7 +89,7 @@ def test_a_change_to_what_is_learned_is_refused_unless_it_is_an_amendment(origin
 
 
 def test_the_lists_of_keys_name_only_keys():
-    assert {*changes.FREE, *changes.BY_CONTENT, *changes.FIXED} <= set(all_keys())
+    assert {*changes.FREE, *changes.BY_CONTENT, *changes.FIXED} <= {key.replace("NAME", "*") for key in all_keys()}
 
 
 def test_check_gives_each_verdict(original, run, verdict, config_file, tmp_path):
