@@ -65,7 +65,9 @@ test-quick: setup
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -k "$(QUICK_FILTER)" $(QUICK)
 
 # The CUDA path, on a machine without a GPU. ARGS go to pytest: make cuda-check ARGS="-k 7b"
+# Another Python installed torchao, and this one would otherwise warn of its syntax in every run.
 cuda-check: $(CUDA_ENV)/installed .venv/fp8
+	"$(CUDA_ENV)/bin/python" -W ignore -m compileall -q .venv/fp8
 	"$(CUDA_ENV)/bin/pytest" --quiet --numprocesses auto --maxprocesses 4 --maxschedchunk 1 tests/cuda $(ARGS)
 
 # A host with wheels and no .venv is taken to be offline, as for gpu-check. make bench ARGS=--help lists the parts.
