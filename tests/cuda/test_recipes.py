@@ -32,7 +32,7 @@ SAMPLES = "eval.prompts=[river] eval.sample_tokens=2"
 # The cards that docs/cuda-check.md states.
 AS_STATED = [
     Case("qwen2-7b-dsrn", A100, 8),
-    Case("qwen2-7b-dsrn", H100, 1024, "data.lanes=1024", covering=True),
+    Case("qwen2-7b-dsrn", H100, 1024, "data.lanes=1024"),
     Case("qwen2-0.5b-staged", H100, 8, "train.frozen_steps=2"),
     Case("qwen2-0.5b-dsrn-moda", H100, 8, covering=True),
     Case("qwen2-0.5b-dsrn-moda", A100, 1),
