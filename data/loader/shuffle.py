@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import Any
 
@@ -62,6 +62,7 @@ def _low_bits(value: Any, bits: int) -> Any:
     return value & (2**bits - 1)
 
 
+@lru_cache(8192)  # a lane asks for one entry after another of the same permutation
 def _mix(key: str, stage: int, half: int, bits: int) -> int:
     digest = hashlib.blake2b(f"{key}/{stage}/{half}".encode(), digest_size=8).digest()
     return _low_bits(int.from_bytes(digest), bits)

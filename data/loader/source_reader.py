@@ -1,6 +1,7 @@
 """One lane's progress through one source: its cursor, and the documents that it reads next."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ class SourceCursor(NamedTuple):
     earlier: int = 0  # the tokens that the average lane had from this source in earlier mixtures
 
 
-class Excerpt(NamedTuple):
+@dataclass(slots=True)  # quicker to make than a named tuple, and there is one for each document
+class Excerpt:
     """The tokens of one document that a lane is assigned, which is usually all of them."""
 
     document: Document
