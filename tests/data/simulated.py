@@ -47,8 +47,9 @@ def follow(mixture, lanes, tokens, seed=0, branch=None):
     inside = [0] * len(mixture.parts)
 
     def note(lane):
-        for reader, (*_, span, document), first, size, is_start in lane.advance(tokens):
-            column = document - span.first
+        for reader, excerpt, first, size, is_start in lane.advance(tokens):
+            span = excerpt.span
+            column = excerpt.number - span.first
             begin = int(span.shard.index) * 2**40 + span.columns[END, column] - span.tokens[column] + first
             read[lane.readers.index(reader)].append((begin, begin + size))
             inside[lane.readers.index(reader)] += is_start and first > 0

@@ -109,10 +109,10 @@ def test_many_ranks_over_few_shards_and_few_over_many(corpus_of, ranks, shards, 
     assert np.array_equal(np.concatenate([first_step(rank, ranks) for rank in range(ranks)], 1), first_step(0, 1))
     assigned = []
     for lane in range(ranks):
-        for reader, (document, *_), *_ in Lane(mixture, lane, ranks, 0, (SourceCursor(round_robin=1),)).advance(10**9):
+        for reader, excerpt, *_ in Lane(mixture, lane, ranks, 0, (SourceCursor(round_robin=1),)).advance(10**9):
             if lane + reader.span * ranks >= corpus.spans:
                 break
-            assigned.append((int(document[0]) - 70_000, len(document)))
+            assigned.append((int(excerpt.document[0]) - 70_000, len(excerpt.document)))
     assert sorted(assigned) == list(enumerate(lengths))
 
 
@@ -129,8 +129,8 @@ def test_shares_hold_in_tokens_and_each_source_has_its_own_epochs(mixture):
     for number in range(4):
         lane = Lane(mixture, number, 4, 0)
         seen = {reader: [] for reader in lane.readers}
-        for reader, (document, *_), first, count, _ in islice(lane.advance(10**9), 3000):
-            seen[reader] += [*document.tolist(), EOS][first : first + count]
+        for reader, excerpt, first, count, _ in islice(lane.advance(10**9), 3000):
+            seen[reader] += [*excerpt.document.tolist(), EOS][first : first + count]
         total = sum(map(len, seen.values()))
         for part, place, tokens in zip(mixture.parts, lane.cursor, seen.values(), strict=True):
             assert place.taken == len(tokens) and len(tokens) / total == pytest.approx(part.share, abs=0.02)

@@ -93,10 +93,10 @@ def test_an_epoch_assigns_each_token_once(tmp_path_factory, lengths, lanes, shar
     )
     assigned = []
     for lane in range(lanes):
-        for reader, (document, *_), first, size, _ in Lane(mixture, lane, lanes, seed).advance(10**9):
+        for reader, excerpt, first, size, _ in Lane(mixture, lane, lanes, seed).advance(10**9):
             if lane + reader.span // spans_an_entry * lanes >= entries:
                 break
-            assigned += [*document.tolist(), EOS][first : first + size]
+            assigned += [*excerpt.document.tolist(), EOS][first : first + size]
     assert sorted(assigned) == [EOS] * len(lengths) + np.concatenate(documents).tolist()
 
 
@@ -190,8 +190,8 @@ def test_a_long_text_is_tokenised_once_and_its_parts_meet_despite_the_estimate(t
     parts = []
     with mock.patch.object(ExternalCorpus, "documents", autospec=True, side_effect=ExternalCorpus.documents) as reads:
         for lane in range(4):
-            _, (document, *_), first, size, _ = next(Lane(Mixture.of(corpus), lane, 4, 0).advance(10**9))
-            parts.append((first, bytes(document[first : first + size].tolist()).decode()))
+            _, excerpt, first, size, _ = next(Lane(Mixture.of(corpus), lane, 4, 0).advance(10**9))
+            parts.append((first, bytes(excerpt.document[first : first + size].tolist()).decode()))
     assert reads.call_count == 1
     assert "".join(part for _, part in sorted(parts)) == text
 

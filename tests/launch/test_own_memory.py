@@ -58,7 +58,7 @@ def test_the_example_is_short_and_its_config_passes_the_audit(capsys):
         ("return self.read(h)", "return self.read(h - h.mean(0))", "isolated"),
         ("return self.read(h)", "return self.read(h.roll(-1, 1))", "it is not causal"),
         ('{"h": h_last}', '{"h": 0 * h_last}', "it is not cut-invariant$"),
-        ('{"h": h_last}', '{"h": h_last.bfloat16()}', r"got h as torch.float64 \[1, 6\], but leaves it as torch.bfl"),
+        ('{"h": h_last}', '{"h": h_last.bfloat16()}', r"got h as torch.float32 \[1, 6\], but leaves it as torch.bfl"),
         (".mean(1)}", ".mean()}", "one value for each row"),
         ('"gate_bias": Weight', '# "gate_bias": Weight', "nobody claims the parameter injectors.gru_0.gate_bias"),
         ("self.gate_bias = ", "_ = ", "its module has no such parameter"),
