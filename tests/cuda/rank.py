@@ -2,26 +2,32 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 from longcarry.launch import cli
 from longcarry.launch.runtime.environment import quieten_deepspeed
 
 
-def main():
+def observed(main, report, arguments):
+    """The imports happen inside `cli.script`, as a command's do. It would skip their exit handlers otherwise."""
     quieten_deepspeed()
 
     from tests.cuda import stand_ins
     from tests.cuda.observer import Observer
 
-    report = Path(sys.argv.pop(1))
     stand_ins.for_values()
     stand_ins.for_other_ranks()
     observer = Observer()
     try:
-        cli.script()
+        main(arguments)
     finally:
         report.write_text(json.dumps({"faults": sorted(observer.faults), "peaks": observer.peaks}))
+
+
+def main():
+    cli.main = partial(observed, cli.main, Path(sys.argv.pop(1)))
+    cli.script()
 
 
 if __name__ == "__main__":
