@@ -11,11 +11,14 @@ from torch import Tensor
 
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels
+from longcarry.kernels.common.fp8 import MULTIPLE
 from longcarry.kernels.loss import TILE
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+FP8_TOLERANCE = 8e-2  # against the portable version in fp8, which rounds some values the other way
 SHORT_ROW = 200
 LONG_ROW = 2200  # the walk over tiles of up to 64 tokens loads 16 tiles ahead, and this goes twice round those slots
+TIMED_DOCUMENT = 1024  # the mean length, in tokens
 
 
 class Case(NamedTuple):
@@ -39,13 +42,18 @@ class _Draws:
     def in_fp32(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device)
 
+    def weight(self, rows: int, columns: int) -> Tensor:
+        return (self.in_fp32(rows, columns) * columns**-0.5).to(self.dtype)
+
     def starts(self, length: int) -> Tensor:
         """One unbroken row, and one row of short documents."""
         chance = torch.tensor([[0], [0.04]])
         return (torch.rand(2, length, generator=self.generator) < chance).to(self.device)
 
 
-def cases(model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int, seed: int = 0) -> Iterator[Case]:
+def cases(
+    model: ModelConfig, dtype: torch.dtype, device: torch.device, length: int, seed: int = 0, fp8: bool = False
+) -> Iterator[Case]:
     """A call for each kernel binary that this model uses."""
     draws = _Draws(dtype, device, seed)
     starts = draws.starts(length)
@@ -56,11 +64,25 @@ def cases(model: ModelConfig, dtype: torch.dtype, device: torch.device, length: 
         yield from _linear_attention(draws, starts, model)
     if model.moda and model.has_depth_path:
         yield from _depth_attention(draws, length, model, model.moda.depth_kv_heads)
-    yield _window_attention(draws, 2 * length, model)
+    yield _window_attention(draws, draws.starts(2 * length), model)
     targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=draws.generator).to(device)
-    yield Case("loss", (draws.normal(*targets.shape, 64), draws.normal(1000, 64) / 8, targets, False))
+    head = (draws.normal(*targets.shape, 64), draws.weight(1008, 64), targets)
+    yield Case("fp8_loss" if fp8 else "loss", (*head, False))
+    yield Case("token_scores", head)
+    yield _mlp("fp8_mlp" if fp8 else "mlp", draws, 2, length + -length % MULTIPLE, model)
     yield Case("rms_norm", (draws.normal(2, 512, 100), draws.normal(100), model.rms_norm_eps))
     yield Case("swiglu", (3 * draws.normal(2, 512, 100), draws.normal(2, 512, 100)))
+
+
+def full_size_case(
+    operation: str, model: ModelConfig, dtype: torch.dtype, device: torch.device, rows: int, length: int
+) -> Case:
+    """A call of window attention or of an MLP on a whole micro-batch, which is fit to be timed."""
+    draws = _Draws(dtype, device, 0)
+    if operation != "window_attention":
+        return _mlp(operation, draws, rows, length, model)
+    starts = torch.rand(rows, length, generator=draws.generator) < 1 / TIMED_DOCUMENT
+    return _window_attention(draws, starts.to(device), model)
 
 
 def _scan(draws: _Draws, starts: Tensor, channels: int, with_surprise: bool) -> Case:
@@ -100,13 +122,21 @@ def _depth_attention(draws: _Draws, length: int, model: ModelConfig, kv_heads: i
         yield Case("depth_attention", (q, kv, model.softcap))
 
 
-def _window_attention(draws: _Draws, length: int, model: ModelConfig) -> Case:
+def _window_attention(draws: _Draws, starts: Tensor, model: ModelConfig) -> Case:
+    rows, length = starts.shape
     t = torch.arange(length, device=draws.device)
-    first = torch.where(draws.starts(length), t + model.window, t + 1).cummax(1).values
-    q = 2 * draws.normal(2, length, model.num_attention_heads, model.head_dim)
-    k = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
-    v = draws.normal(2, model.window + length, model.num_key_value_heads, model.head_dim)
+    first = torch.where(starts, t + model.window, t + 1).cummax(1).values
+    q = 2 * draws.normal(rows, length, model.num_attention_heads, model.head_dim)
+    k = draws.normal(rows, model.window + length, model.num_key_value_heads, model.head_dim)
+    v = draws.normal(rows, model.window + length, model.num_key_value_heads, model.head_dim)
     return Case("window_attention", (q, k, v, first, model.softcap))
+
+
+def _mlp(operation: str, draws: _Draws, rows: int, length: int, model: ModelConfig) -> Case:
+    width = model.hidden_size
+    inner = model.intermediate_size
+    weights = (draws.weight(inner, width), draws.weight(inner, width), draws.weight(width, inner))
+    return Case(operation, (draws.normal(rows, length, width), *weights))
 
 
 def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:
@@ -118,8 +148,8 @@ def call(kernels: Kernels, case: Case) -> tuple[Tensor, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def results(kernels: Kernels, case: Case, dtype: torch.dtype | None = None) -> list[Tensor]:
-    """Every output, then every input's gradient under fixed cotangents. `dtype` converts the inputs first."""
+def with_leaves(case: Case, dtype: torch.dtype | None = None) -> tuple[Case, list[Tensor]]:
+    """The case with inputs that take gradients, and those inputs. `dtype` converts them first."""
 
     def leaf(x: Any) -> Any:
         if not (torch.is_tensor(x) and x.is_floating_point()):
@@ -127,10 +157,17 @@ def results(kernels: Kernels, case: Case, dtype: torch.dtype | None = None) -> l
         return x.detach().to(dtype or x.dtype).requires_grad_()
 
     arguments = tuple(map(leaf, case.arguments))
-    outputs = call(kernels, case._replace(arguments=arguments))
+    return case._replace(arguments=arguments), [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
+
+
+def results(kernels: Kernels, case: Case, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """Every output, then every input's gradient under fixed cotangents. `dtype` converts the inputs first."""
+    case, leaves = with_leaves(case, dtype)
+    outputs = call(kernels, case)
+    if case.operation == "token_scores":  # which have no gradient
+        return list(outputs)
     generator = torch.Generator().manual_seed(0)
     cotangents = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outputs]
-    leaves = [x for x in arguments if torch.is_tensor(x) and x.requires_grad]
     return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, cotangents)]
 
 
@@ -155,20 +192,22 @@ def root_mean_square(x: Tensor) -> float:
 
 
 def verdicts(
-    kernels: Kernels, model: ModelConfig, dtype: torch.dtype, device: torch.device, chunk: int
+    kernels: Kernels, model: ModelConfig, dtype: torch.dtype, device: torch.device, chunk: int, fp8: bool = False
 ) -> dict[str, str | None]:
     """For each operation that is not the portable one, what is wrong with it.
 
     None if every output and gradient agrees with the portable back end in fp32.
     """
     found: dict[str, str | None] = {}
-    for case in cases(model, dtype, device, length=min(max(chunk, SHORT_ROW), LONG_ROW)):
+    for case in cases(model, dtype, device, length=min(max(chunk, SHORT_ROW), LONG_ROW), fp8=fp8):
         if getattr(kernels, case.operation) is not getattr(PORTABLE, case.operation):
-            found[case.operation] = found.get(case.operation) or _fault(kernels, case, TOLERANCE[dtype])
+            found[case.operation] = found.get(case.operation) or fault(kernels, case)
     return found
 
 
-def _fault(kernels: Kernels, case: Case, tolerance: float) -> str | None:
+def fault(kernels: Kernels, case: Case) -> str | None:
+    """What is wrong with the results of one call, or None."""
+    tolerance = FP8_TOLERANCE if case.operation.startswith("fp8") else TOLERANCE[case.arguments[0].dtype]
     try:
         actual = results(kernels, case)
     except Exception as error:  # whatever a compiler raises, the portable back end can still run

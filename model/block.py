@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from longcarry.kernels.backends import PORTABLE, Kernels
-from longcarry.kernels.common.compiling import compiled
+from longcarry.kernels.common.compiling import compiled_if
 
 Statistics = dict[str, Tensor]  # for monitoring: by name, one detached fp32 value for each row
 
@@ -52,9 +52,7 @@ class Block(nn.Module):
         self.execution = execution
 
     def forward(self, *inputs: Any) -> Any:
-        compute = type(self).compute
-        if self.execution.compiled:
-            compute = compiled(compute)
+        compute = compiled_if(self.execution.compiled, type(self).compute)
         if self.execution.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(compute, self, *inputs, use_reentrant=False, preserve_rng_state=False)
         return compute(self, *inputs)

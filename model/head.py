@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from longcarry.kernels.loss.portable import token_scores
 from longcarry.model.block import Execution
 
 
@@ -29,7 +28,7 @@ def logits_or_loss(x: Tensor, weight: Tensor, targets: Tensor | None, execution:
 def scores_by_token(x: Tensor, weight: Tensor, targets: Tensor | None, execution: Execution) -> Prediction:
     """For evaluation, a loss of [2, B, T]: each token's own, and whether the likeliest token was its target."""
     assert targets is not None
-    return Prediction(loss=token_scores(x, weight, targets))
+    return Prediction(loss=execution.kernels.token_scores(x, weight, targets))
 
 
 class Head(nn.Module):

@@ -16,7 +16,7 @@ from longcarry.model.state import State
 ROOT = Path(__file__).parent.parent
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-BACKENDS = defaultdict(numba_kernels, portable=PORTABLE, triton=triton_kernels(DEVICE.type))  # "numba" on demand
+BACKENDS = defaultdict(numba_kernels, portable=PORTABLE, triton=triton_kernels())  # "numba" on demand
 TRITON_HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter's bf16 arithmetic is wrong
 
 PRECISIONS = [

@@ -188,7 +188,7 @@ def _rows(job: Job, case: Case, dtype: torch.dtype) -> Iterator[Row]:
     # Both passes read the inputs, and one writes their gradients. The output is written, and its gradient is read.
     traffic = 3 * sum(x.nbytes for x in inputs) + 2 * cotangent.nbytes
     row = Row(case.what, "", flops=case.flops, traffic=traffic, tolerance=TOLERANCE[dtype], note=case.note)
-    kernels = triton_kernels(job.device) if job.is_gpu_set else numba_kernels()
+    kernels = triton_kernels() if job.is_gpu_set else numba_kernels()
     sides = {"longcarry": partial(case.ours, kernels)} | case.peers
     for name, make in sides.items():
         try:

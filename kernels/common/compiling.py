@@ -28,3 +28,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             return graphs(*arguments, **options)
 
     return call
+
+
+def compiled_if(condition: bool, function: Callable[..., Any]) -> Callable[..., Any]:
+    return compiled(function) if condition else function

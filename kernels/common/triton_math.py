@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -23,9 +24,15 @@ def has_warp_groups(tensor: torch.Tensor) -> bool:
     return not tensor.is_cuda or torch.cuda.get_device_capability(tensor.device) >= (9, 0)
 
 
+def multiprocessors(tensor: torch.Tensor) -> int:
+    """Triton's interpreter counts as two, so that its programs take several tiles too."""
+    return torch.cuda.get_device_properties(tensor.device).multi_processor_count if tensor.is_cuda else 2
+
+
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int | None) -> None:
     """Launch a kernel on the GPU of its first argument. By itself, Triton would take the current GPU."""
-    with torch.cuda.device_of(arguments[0]):
+    first = arguments[0]
+    with torch.cuda.device_of(first.base if isinstance(first, TensorDescriptor) else first):
         kernel[grid](*arguments, enable_fp_fusion=True, **options)
 
 

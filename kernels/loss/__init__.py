@@ -5,9 +5,12 @@
 x         [..., D]
 weight    [V, D]
 targets   [...], int64; a negative one is masked
-compiled  whether the portable back end may compile its softmax
+compiled  whether the portable back end may compile its softmax, and either back end its casts to fp8
 
 Returns the loss in fp32.
+
+For evaluation, `token_scores(x, weight, targets)` returns [2, ...] in fp32: each token's loss, and whether its target
+is the likeliest token. Both are 0 where the target is masked, and they have no gradient.
 """
 
 from collections.abc import Callable
@@ -18,3 +21,4 @@ from torch import Tensor
 TILE = {"cpu": 1024, "cuda": 4096}
 
 Loss = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
+TokenScores = Callable[[Tensor, Tensor, Tensor], Tensor]

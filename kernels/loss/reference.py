@@ -10,3 +10,11 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor, compiled: b
     accum_dtype = torch.promote_types(logits.dtype, torch.float32)
     targets = targets.flatten().clamp(min=-1)  # Every negative target is masked.
     return F.cross_entropy(logits.to(accum_dtype), targets, ignore_index=-1, reduction="sum")
+
+
+@torch.no_grad()
+def token_scores(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    logits = x @ weight.T
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    losses = -logits.log_softmax(-1).gather(-1, targets.clamp(min=0)[..., None])[..., 0]
+    return torch.stack([losses, logits.argmax(-1) == targets]).masked_fill(targets < 0, 0)

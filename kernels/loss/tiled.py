@@ -1,17 +1,64 @@
-"""The loop over tiles of tokens that both back ends of the loss share. They differ only in a tile's softmax."""
+"""The loops over tiles of tokens that both back ends of the loss share. They differ only in a tile's softmax."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from longcarry.kernels.common.compiling import compiled_if
+from longcarry.kernels.common.fp8 import MULTIPLE, Scaled, product, product_in_row_units
 from longcarry.kernels.common.select import zero_where
 from longcarry.kernels.loss import TILE
 
-# It takes logits [N, V], which it may overwrite, targets [N, 1], and whether a gradient is wanted.
-# It returns each token's loss [N, 1], and the gradient of that loss with respect to the logits.
-TileLoss = Callable[[Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
+GRADIENT_UNIT = 2.0**-15  # of the logits' gradient in fp8, which lies between -1 and 1
+
+
+class Softmax(NamedTuple):
+    losses: Tensor  # [N, 1]
+    d_logits: Tensor | None = None
+    d_logits_in_fp8: Tensor | None = None
+
+
+# It takes logits [N, V], which it may overwrite, targets [N, 1], and whether a gradient is wanted. Last come the
+# logits' units [N, 1], if they are the product of factors in fp8. Then it returns the gradient in fp8 too.
+TileLoss = Callable[[Tensor, Tensor, bool, Tensor | None], Softmax]
+
+
+class _Head:
+    """The products with the head's weight."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self.weight = weight
+
+    def logits(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return x @ self.weight.T, None
+
+    def input_gradient(self, softmax: Softmax, out: Tensor) -> None:
+        assert softmax.d_logits is not None
+        torch.mm(softmax.d_logits, self.weight, out=out)
+
+
+def _in_fp8(weight: Tensor) -> tuple[Scaled, Scaled]:
+    rounded = Scaled.of(weight)
+    return rounded, rounded.transposed()
+
+
+class _Fp8Head:
+    """The same in fp8. The weight's gradient is not, because only a 16-bit product can add to its fp32 sum."""
+
+    def __init__(self, weight: Tensor, compiled: bool) -> None:
+        self.weight, self.transposed = compiled_if(compiled, _in_fp8)(weight)
+        self.by_row = compiled_if(compiled, Scaled.by_row)
+        self.gradient_unit = torch.full_like(self.weight.unit, GRADIENT_UNIT)
+
+    def logits(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        inputs = self.by_row(x)
+        return product_in_row_units(inputs, self.weight, x.dtype), inputs.unit
+
+    def input_gradient(self, softmax: Softmax, out: Tensor) -> None:
+        assert softmax.d_logits_in_fp8 is not None
+        out.copy_(product(Scaled(softmax.d_logits_in_fp8, self.gradient_unit), self.transposed, out.dtype))
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
@@ -32,7 +79,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool, tile_loss: TileLoss
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        with_gradient: bool,
+        tile_loss: TileLoss,
+        head: _Head | _Fp8Head,
     ) -> Tensor:
         accum_dtype = torch.promote_types(x.dtype, torch.float32)
         d_x = torch.empty_like(x) if with_gradient and ctx.needs_input_grad[0] else None
@@ -44,13 +97,14 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses = []
         for begin in range(0, len(x), tile):
             rows = slice(begin, begin + tile)
-            loss, d_logits = tile_loss(x[rows] @ weight.T, targets[rows], with_gradient)
-            losses.append(loss)
-            if d_logits is not None and d_x is not None:
-                torch.mm(d_logits, weight, out=d_x[rows])
-            if d_logits is not None and d_weight is not None:
-                _add_product(d_weight, d_logits.T, x[rows], is_first=begin == 0)
-            del d_logits  # Free this tile's logits before the next tile's are made.
+            logits, units = head.logits(x[rows])
+            softmax = tile_loss(logits, targets[rows], with_gradient, units)
+            losses.append(softmax.losses)
+            if d_x is not None:
+                head.input_gradient(softmax, d_x[rows])
+            if softmax.d_logits is not None and d_weight is not None:
+                _add_product(d_weight, softmax.d_logits.T, x[rows], is_first=begin == 0)
+            del logits, softmax  # Free this tile's logits before the next tile's are made.
         if d_x is not None:
             d_x = zero_where(masked, d_x)
         ctx.save_for_backward(d_x, d_weight)
@@ -66,9 +120,27 @@ class _LinearCrossEntropy(torch.autograd.Function):
             return torch.mul(grad.to(scale.dtype), scale, out=torch.empty_like(grad, dtype=ctx.dtype))
 
         d_x, d_weight = ctx.saved_tensors
-        return scaled(d_x), scaled(d_weight), None, None, None
+        return scaled(d_x), scaled(d_weight), None, None, None, None
 
 
-def over_tiles(x: Tensor, weight: Tensor, targets: Tensor, tile_loss: TileLoss) -> Tensor:
+def loss_over_tiles(
+    x: Tensor, weight: Tensor, targets: Tensor, tile_loss: TileLoss, compiled: bool, fp8: bool
+) -> Tensor:
+    fits_fp8 = all(side % MULTIPLE == 0 for side in weight.shape)
+    head = _Fp8Head(weight.detach(), compiled) if fp8 and fits_fp8 else _Head(weight)
     with_gradient = torch.is_grad_enabled()  # Inside an autograd function's forward pass, this is always False.
-    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), with_gradient, tile_loss)
+    return _LinearCrossEntropy.apply(x.flatten(0, -2), weight, targets.flatten(), with_gradient, tile_loss, head)
+
+
+@torch.no_grad()
+def scores_over_tiles(x: Tensor, weight: Tensor, targets: Tensor, tile_loss: TileLoss, tile: int) -> Tensor:
+    x_tiles = x.flatten(0, -2).split(tile)
+    target_tiles = targets.flatten().split(tile)
+    scores = []
+    for x_tile, target_tile in zip(x_tiles, target_tiles, strict=True):
+        logits = x_tile @ weight.T
+        is_likeliest = logits.argmax(1) == target_tile
+        losses = tile_loss(logits, target_tile.clamp(min=0)[:, None], False, None).losses
+        scores.append(torch.stack([losses[:, 0], is_likeliest]))
+        del logits
+    return torch.cat(scores, 1).view(2, *targets.shape).masked_fill(targets < 0, 0)

@@ -1,81 +1,131 @@
-"""Window attention on FlexAttention, which torch compiles to Triton. It has no backward pass on a CPU."""
+"""Window attention on Triton. This file launches the kernels of triton_kernels.py."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
+import triton
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from longcarry.kernels.common.compiling import compiled
-from longcarry.kernels.common.softcap import cap
+from longcarry.kernels.common.triton_math import dot_block, launch
 from longcarry.kernels.window_attention import WindowAttention
-
-BLOCK = 128  # The queries, and the keys, in a block of the mask.
-# Kernel options by dtype and head size. For these, torch's own choice on an H100 spills 680 bytes a thread under our
-# mask, and ours spills none.
-OPTIONS = {(torch.bfloat16, 64): {"fwd_BLOCK_N": 64, "fwd_num_warps": 8}}
-
-# Without compilation, flex_attention would build the dense matrix of scores.
-compiled_flex_attention = compiled(flex_attention)
+from longcarry.kernels.window_attention.triton_kernels import (
+    window_forward,
+    window_key_value_gradients,
+    window_query_gradients,
+)
 
 
-def _counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn flags [B, query blocks, key blocks] into the lists of blocks that FlexAttention takes, for all heads."""
-    blocks = blocks[:, None].int()
-    counts = blocks.sum(-1, dtype=torch.int32)
-    indices = blocks.argsort(dim=-1, descending=True, stable=True).int()
-    return counts, indices
+class Ranges(NamedTuple):
+    first: Tensor  # [B, T]: the first key that each query sees
+    ends: Tensor  # [B, W + T]: for each key, the first query that has left it behind, or T
 
 
-def block_mask(first: Tensor, carried: int) -> BlockMask:
-    """FlexAttention's mask, from only the first and the last query of each block.
-
-    Unlike `create_block_mask`, this builds no T × T mask, and the host does not wait for the device.
-    """
-    length = first.shape[1]
-    first = F.pad(first, (0, -length % BLOCK), value=carried + length).int()  # A padding query sees only padding keys.
-    query_count = first.shape[1]
-    key_count = carried + query_count
-    last = torch.arange(carried, key_count, dtype=torch.int32, device=first.device)  # Each query's own key.
-
-    # A block has a top and a bottom query, and a left and a right key.
-    top = slice(0, None, BLOCK)
-    bottom = slice(BLOCK - 1, None, BLOCK)
-    left = torch.arange(0, key_count, BLOCK, device=first.device)
-    right = left + BLOCK - 1
-    touched = (right >= first[:, top, None]) & (left <= last[bottom, None])
-    full = (left >= first[:, bottom, None]) & (right <= last[top, None])
-    partial = touched & ~full
-
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key >= first[row, query]) & (key <= last[query])
-
-    return BlockMask.from_kv_blocks(
-        *_counts_and_indices(partial), *_counts_and_indices(full), BLOCK, sees, seq_lengths=(query_count, key_count)
-    )
+class Tile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, softcap: float | None) -> tuple[Tensor, Tensor]:
-    def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return cap(score, softcap)
-
-    length = q.shape[1]
-    padding = -length % BLOCK
-    if padding:  # Padding lets short chunks of different lengths share one compiled kernel.
-        q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
-    flex: Any = flex_attention if torch.compiler.is_compiling() else compiled_flex_attention
-    out, aux = flex(
-        q.transpose(1, 2),
-        k.transpose(1, 2),
-        v.transpose(1, 2),
-        score_mod=None if softcap is None else capped,
-        block_mask=mask,
-        enable_gqa=True,
-        kernel_options=OPTIONS.get((q.dtype, q.shape[3])),
-        return_aux=AuxRequest(lse=True),
-    )
-    return out.transpose(1, 2)[:, :length], aux.lse.transpose(1, 2)[:, :length]
+# For 16-bit heads of up to 64 values: the tiles of the forward pass, of the queries' gradient and of the keys'.
+TILES = {
+    "large": (Tile(128, 64, 8, 3), Tile(128, 64, 8, 3), Tile(64, 128, 8, 2)),
+    "small": (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2)),
+}
+KERNELS = (window_forward, window_query_gradients, window_key_value_gradients)
+INTERPRETED = Tile(128, 64, 4, 1)  # The interpreter's time goes by the number of tiles.
 
 
-window_attention = WindowAttention(block_mask, attend)
+def _tile(kernel: Any, q: Tensor, name: str) -> Tile:
+    """Wider heads and fp32 take smaller tiles, which is what fits in registers."""
+    if triton.knobs.runtime.interpret:
+        return INTERPRETED
+    if q.itemsize > 2:
+        return Tile(16, 16, 8, 1)
+    tile = TILES[name][KERNELS.index(kernel)]
+    if q.shape[3] <= 64:
+        return tile
+    if kernel is window_key_value_gradients:
+        return Tile(32, 128, 8, 2)
+    return tile._replace(keys=32, stages=2)
+
+
+def _launch(kernel: Any, tiles: str, softcap: float | None, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
+    rows, length, heads, head_dim = q.shape
+    _, key_count, groups, _ = k.shape
+    tile = _tile(kernel, q, tiles)
+    if kernel is window_key_value_gradients:
+        grid = (triton.cdiv(key_count, tile.keys) * groups, rows)
+    else:
+        grid = (triton.cdiv(length, tile.queries) * heads, rows)
+    sizes = (length, key_count - length, heads, groups, head_dim)
+    blocks = (dot_block(head_dim), tile.queries, tile.keys)
+    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    launch(kernel, grid, q, k, *tensors, *sizes, head_dim**-0.5, softcap, *blocks, **options)
+
+
+def _forward_outputs(q: Tensor, *unused: Any) -> tuple[Tensor, Tensor]:
+    rows, length, heads, _ = q.shape
+    return q.new_empty(q.shape), q.new_empty(rows, heads, length, dtype=torch.float32)
+
+
+@torch.library.custom_op("longcarry::triton_window_attention", mutates_args=())
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, ends: Tensor, softcap: float | None, tiles: str
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp as [B, H, T]."""
+    out, lse = _forward_outputs(q)
+    q, k, v, first = (tensor.contiguous() for tensor in (q, k, v, first))
+    _launch(window_forward, tiles, softcap, q, k, v, first, out, lse)
+    return out, lse
+
+
+def _backward_outputs(inputs: list[Tensor], softcap: float | None, tiles: str) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs[:3]]
+
+
+@torch.library.custom_op("longcarry::triton_window_attention_backward", mutates_args=())
+def backward(inputs: list[Tensor], softcap: float | None, tiles: str) -> list[Tensor]:
+    q, k, v, first, ends, out, lse, d_out, d_lse = (tensor.contiguous() for tensor in inputs)
+    d_q, d_k, d_v = _backward_outputs(inputs, softcap, tiles)
+    delta = torch.empty_like(lse)  # What the softmax subtracts from the gradient of each of a query's weights.
+    _launch(window_query_gradients, tiles, softcap, q, k, v, first, out, lse, d_out, d_lse, d_q, delta)
+    _launch(window_key_value_gradients, tiles, softcap, q, k, v, ends, lse, d_out, delta, d_k, d_v)
+    return [d_q, d_k, d_v]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, softcap, tiles = inputs
+    ctx.save_for_backward(*tensors, *output)
+    ctx.softcap = softcap
+    ctx.tiles = tiles
+
+
+def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Tensor | None, ...]:
+    d_q, d_k, d_v = backward([*ctx.saved_tensors, d_out, d_lse], ctx.softcap, ctx.tiles)
+    return d_q, d_k, d_v, None, None, None, None
+
+
+forward.register_fake(_forward_outputs)
+backward.register_fake(_backward_outputs)
+forward.register_autograd(_backward, setup_context=_save)
+
+
+def ranges(first: Tensor, carried: int) -> Ranges:
+    rows, length = first.shape
+    first = first.int().contiguous()
+    keys = torch.arange(carried + length, dtype=torch.int32, device=first.device).repeat(rows, 1)
+    return Ranges(first, torch.searchsorted(first, keys, right=True, out_int32=True))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Ranges, softcap: float | None, tiles: str) -> tuple[Tensor, Tensor]:
+    out, lse = forward(q, k, v, mask.first, mask.ends, softcap, tiles)
+    return out, lse.mT
+
+
+def with_tiles(name: str) -> WindowAttention:
+    return WindowAttention(ranges, partial(attend, tiles=name))
+
+
+window_attention = with_tiles("large")

@@ -56,6 +56,6 @@ def _facts(device: torch.device) -> dict[str, str]:
 def _kernel_checks(config: Config, ranks: Ranks) -> dict[str, str | None]:
     device = ranks.device
     name = installed_back_end(back_end_of(config, device), ranks, required=config.train.kernels is not None)
-    kernels = kernels_named(name, device)
-    found = verdicts(kernels, config.model, DTYPES[config.train.precision], device, config.data.chunk)
+    kernels = kernels_named(name)
+    found = verdicts(kernels, config.model, DTYPES[config.train.precision], device, config.data.chunk, config.train.fp8)
     return {f"{name.capitalize()} {operation}": fault for operation, fault in found.items()}

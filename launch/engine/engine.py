@@ -24,7 +24,6 @@ from longcarry.launch.engine.accumulation import add_gradients_directly
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.optim.muon import orthogonalise_directions
 from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
-from longcarry.launch.runtime.fp8 import use_fp8
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.block import Block, Execution, parameter
@@ -69,8 +68,6 @@ class Engine:
             self.parameters = dict(self.model.named_parameters())
             self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}
             spacers = self._add_spacers()
-        if config.train.fp8:
-            use_fp8(self.model, ranks.device)
         if is_zero_3:
             zero.set_z3_leaf_modules(self.model, [Block])
         for name, weight in self.parameters.items():

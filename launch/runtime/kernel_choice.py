@@ -7,26 +7,38 @@ import torch
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.kernels.backends import PORTABLE, Kernels, numba_fault, numba_kernels, triton_kernels
+from longcarry.kernels.candidates import candidates
 from longcarry.kernels.checks import verdicts
-from longcarry.launch.runtime.fp8 import fp8_fault
+from longcarry.launch.runtime.device_choice import Choices
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.block import Execution
 
 
-def choose_execution(config: Config, ranks: Ranks) -> Execution:
+def is_compiled(config: Config, device: torch.device) -> bool:
+    return device.type == "cuda" if config.train.compile is None else config.train.compile
+
+
+def choose_execution(config: Config, ranks: Ranks, choices: Choices | None = None) -> Execution:
+    """`choices` are those that the GPU has made among the Triton back end's rivals."""
     train = config.train
     name = back_end_of(config, ranks.device)
     if name == "portable":
         ranks.say("kernels: portable")
-    if train.fp8:
-        for rank, fault in enumerate(ranks.gather(fp8_fault(ranks.device))):
-            if fault:
-                raise UserError(f"train.fp8 cannot run on rank {rank}: {fault}")
     dtype = DTYPES[train.precision]
-    kernels = checked_kernels(name, config.model, dtype, config.data.chunk, ranks, required=train.kernels is not None)
-    compiled = ranks.device.type == "cuda" if train.compile is None else train.compile
-    return Execution(kernels, compiled, train.activation_checkpointing)
+    required = train.kernels is not None
+    kernels = checked_kernels(name, config.model, dtype, config.data.chunk, ranks, required, train.fp8, choices)
+    if train.fp8:
+        kernels = kernels.in_fp8()
+    return Execution(kernels, is_compiled(config, ranks.device), train.activation_checkpointing)
+
+
+def require_fp8(ranks: Ranks) -> None:
+    """All ranks must call it together. A CPU emulates fp8."""
+    lacks_it = ranks.device.type == "cuda" and torch.cuda.get_device_capability(ranks.device) < (8, 9)
+    for rank, gpu in enumerate(ranks.gather(torch.cuda.get_device_name(ranks.device) if lacks_it else None)):
+        if gpu:
+            raise UserError(f"train.fp8 cannot run on rank {rank}: an {gpu} has no fp8 arithmetic")
 
 
 def back_end_of(config: Config, device: torch.device) -> str:
@@ -68,14 +80,21 @@ def installed_back_end(name: str, ranks: Ranks, required: bool) -> str:
     return name
 
 
-def kernels_named(name: str, device: torch.device) -> Kernels:
+def kernels_named(name: str) -> Kernels:
     if name == "portable":
         return PORTABLE
-    return numba_kernels() if name == "numba" else triton_kernels(device.type)
+    return numba_kernels() if name == "numba" else triton_kernels()
 
 
 def checked_kernels(
-    name: str, model: ModelConfig, dtype: torch.dtype, chunk: int, ranks: Ranks, required: bool = False
+    name: str,
+    model: ModelConfig,
+    dtype: torch.dtype,
+    chunk: int,
+    ranks: Ranks,
+    required: bool = False,
+    fp8: bool = False,
+    choices: Choices | None = None,
 ) -> Kernels:
     """The named kernels, after every rank has checked them on its own device.
 
@@ -84,9 +103,10 @@ def checked_kernels(
     name = installed_back_end(name, ranks, required)
     if name == "portable":
         return PORTABLE
-    kernels = kernels_named(name, ranks.device)
+    chosen = {operation: candidates(operation)[choice] for operation, choice in (choices or {}).items()}
+    kernels = kernels_named(name)._replace(**chosen)
     maker = name.capitalize()
-    mine = verdicts(kernels, model, dtype, ranks.device, chunk)
+    mine = verdicts(kernels, model, dtype, ranks.device, chunk, fp8)
     faults = {}
     for place, theirs in ranks.by_place(mine).items():
         for operation, why in theirs.items():

@@ -22,7 +22,8 @@ from longcarry.launch.run import run_folder
 from longcarry.launch.run.decision import Decision, decide_start
 from longcarry.launch.run.history import write_history
 from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
-from longcarry.launch.runtime.kernel_choice import choose_execution
+from longcarry.launch.runtime import device_choice
+from longcarry.launch.runtime.kernel_choice import back_end_of, choose_execution, is_compiled, require_fp8
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.auto_batch import largest_layout
@@ -63,6 +64,8 @@ class Job:
         self.checkpoint = find_checkpoint(self.config, ranks)  # the one that the next stage starts from
         self.decision = ranks.on_rank_zero(lambda: decide_start(given, self.mixture, self.checkpoint, amend))
         self.step = self.checkpoint.record.step if self.checkpoint else 0
+        self.gpus = ""
+        self.choices: device_choice.Choices = {}
 
     def train_stages(self) -> int:
         """Returns the signal that stopped the run, or 0 if it reached its last step."""
@@ -70,7 +73,7 @@ class Job:
         ranks = self.ranks
         ranks.on_rank_zero(lambda: limit_restarts(config.run_folder, self.step, config.train.max_restarts))
         require_no_randomness(config.model, ranks.device)
-        execution = choose_execution(config, ranks)
+        execution = self._choose_execution()
         tokenizer = self.mixture.parts[0].corpus.load_tokenizer()
         non_finite = self.checkpoint.record.non_finite_steps if self.checkpoint else 0
         streak = Streak(skipped=non_finite, non_finite=non_finite)
@@ -100,6 +103,16 @@ class Job:
             self.checkpoint = self._checkpoint_just_saved()
         return stop
 
+    def _choose_execution(self) -> Execution:
+        config = self.config
+        device = self.ranks.device
+        if config.train.fp8:
+            require_fp8(self.ranks)
+        if device.type == "cuda" and back_end_of(config, device) == "triton":
+            self.gpus = device_choice.gpus_of(self.ranks)
+            self.choices = device_choice.choose(config, self.gpus, is_compiled(config, device), self.ranks)
+        return choose_execution(config, self.ranks, self.choices)
+
     def _open_outputs(self, tokenizer: Tokenizer) -> tuple[Saver, Metrics | None]:
         """Record this start in the run folder. It comes last, so that a failed start leaves the run as it was."""
         config = self.config
@@ -109,6 +122,8 @@ class Job:
         metrics = None
         if self.ranks.is_first:
             _record_start(run_dir, self.decision, tokenizer_to_keep(config.model, tokenizer, self.checkpoint))
+            if self.choices:
+                device_choice.keep_for_run(run_dir, self.gpus, self.choices)
             metrics = Metrics(run_dir, self.step, config.train.steps)
             self.resources.callback(metrics.close)
         self.resources.enter_context(self.ranks.watchdog.guard())

@@ -22,7 +22,6 @@ from longcarry.data.loader.lanes import MASKED
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.engine.engine import resemble_zero_3
-from longcarry.launch.runtime.fp8 import use_fp8
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
@@ -44,7 +43,7 @@ AFTER_A_CUT = 4  # tokens; over a whole chunk, the loss of a short-lived state w
 def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> None:
     """Logs the verdict, or raises it. All ranks must call it together."""
     train = config.train
-    if execution.kernels == PORTABLE and not execution.compiled and not train.fp8:
+    if execution.kernels == PORTABLE and not execution.compiled:
         return  # the run is the reference
     began = time.perf_counter()
     tolerance = TOLERANCES["fp8" if train.fp8 else train.precision]
@@ -126,8 +125,6 @@ class Trial:
         self._shallow = shallow(config.model)
         self.model = assemble(self._shallow, self._random_weight, execution)
         self._quieten_the_stream()
-        if config.train.fp8 and not is_reference:
-            use_fp8(self.model, ranks.device)
         if config.train.zero == 3 and not is_reference:
             resemble_zero_3(self.model)  # or training would compile anew, and need not get the code that was proved
         claims = claims_of(self._shallow)

@@ -3,10 +3,12 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from longcarry.kernels import checks
+from longcarry.kernels.backends import reference_kernels
 from longcarry.kernels.checks import relative_error
-from longcarry.kernels.loss import TILE
+from longcarry.kernels.loss import TILE, reference
 from longcarry.kernels.loss.portable import linear_cross_entropy
-from tests.support import BACKENDS, DEVICE
+from tests.support import BACKENDS, DEVICE, TRITON_HALF
 
 TOKENS = 2 * TILE[DEVICE.type] + 7
 VOCABULARY = 300
@@ -49,3 +51,29 @@ def test_no_tensor_holds_more_than_a_tile_of_logits():
     with Sizes():
         linear_cross_entropy(*inputs(torch.float32), False).backward()
     assert max(sizes) == TILE[DEVICE.type] * VOCABULARY
+
+
+@pytest.mark.parametrize("backend", ["portable", "triton"])
+def test_token_scores_match_their_reference(backend):
+    x, weight, targets = inputs(torch.float32)
+    likeliest = (x @ weight.T).argmax(-1)
+    targets[:, ::3] = likeliest[:, ::3]
+    actual = BACKENDS[backend].token_scores(x, weight, targets)
+    expected = reference.token_scores(x, weight, targets)
+    assert relative_error(actual[0], expected[0]) < 1e-5
+    assert torch.equal(actual[1], expected[1]) and actual[1, :, ::3].all()
+
+
+@pytest.mark.parametrize("backend", ["portable", "triton"])
+def test_the_loss_in_fp8_is_near_the_exact_one(backend):
+    x, weight, targets = inputs(TRITON_HALF)
+    case = checks.Case("fp8_loss", (x * torch.rand_like(x[..., :1]), weight[:288], targets.clamp(max=287), False))
+    exact = checks.results(reference_kernels(), case, torch.float64)
+    loss, d_x, d_weight = map(relative_error, checks.results(BACKENDS[backend], case), exact)
+    assert loss < 5e-3 and 1e-2 < d_x < 0.1 and d_weight < 0.05
+    assert checks.fault(BACKENDS[backend], case) is None
+
+
+def test_a_head_whose_size_does_not_suit_fp8_stays_as_it_is():
+    arguments = (*inputs(torch.bfloat16), False)
+    assert BACKENDS["portable"].fp8_loss(*arguments) == BACKENDS["portable"].loss(*arguments)

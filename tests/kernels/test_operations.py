@@ -109,7 +109,7 @@ def test_window_attention_on_scores_far_apart_and_on_a_query_that_is_not_finite(
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("operation", ["loss", "rms_norm", "swiglu"])
+@pytest.mark.parametrize("operation", ["loss", "token_scores", "mlp", "rms_norm", "swiglu"])
 def test_the_portable_loss_and_tokenwise_operations_match_their_references(operation, dtype):
     (case,) = cases(operation, dtype, 1)
     assert_matches_reference("portable", dtype, case)
@@ -166,7 +166,8 @@ def test_custom_operations_are_declared_truly():
     triton = BACKENDS["triton"]._replace(
         linear_attention=forward, window_attention=torch.ops.longcarry.window_attention.default
     )
-    for case in list(checks.cases(NARROW, torch.float32, DEVICE, length=3))[:-3]:  # the rest are no custom operations
+    for operation in [*RECURRENT, "depth_attention", "window_attention"]:
+        case = cases(operation, torch.float32, 3, NARROW)[-1]
         arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in case.arguments]
         utilities = ("test_schema", "test_autograd_registration", "test_faketensor")
         outcome = torch.library.opcheck(getattr(triton, case.operation), tuple(arguments), test_utils=utilities)

@@ -120,9 +120,9 @@ def _joined(function, *arguments):
         return function(ranks, *arguments)
 
 
-def on_ranks(count, function, *arguments):
+def on_ranks(count, function, *arguments, **environment):
     """Each rank's `function(ranks, *arguments)`."""
-    job = launch(count, _joined, function, *arguments)
+    job = launch(count, _joined, function, *arguments, **environment)
     assert not job.failed, job.output
     return job.results
 

@@ -28,7 +28,7 @@ def gradients(ranks, config, weights, rows):
     from longcarry.launch.trainer.step import take_step
 
     layout = assign_lanes(2, 1, ranks.rank, ranks.size)
-    kernels = triton_kernels("cpu") if config.train.kernels else PORTABLE
+    kernels = triton_kernels() if config.train.kernels else PORTABLE
     engine = Engine(config, Execution(kernels, False, config.train.activation_checkpointing), 1, ranks)
     start_engine(engine, lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)

@@ -1,20 +1,16 @@
-"""On a CPU, torchao rounds to fp8 as a GPU does, and multiplies in fp32."""
+"""A CPU rounds to fp8 as a GPU does, and multiplies in fp32."""
 
 import pytest
 import torch
 
-from longcarry.configs.load import load_config
+from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.runtime import fp8
-from tests.launch.ranks import column, on_ranks, train
-from tests.support import DEVICE, ROOT, lively, packed, shape, zero_state
+from longcarry.model.block import Execution
+from longcarry.model.decoder import Decoder
+from tests.launch.ranks import column, train
+from tests.support import DEVICE, lively, packed, shape, zero_state
 
 BF16 = ["train.precision=bf16", "model.hidden_size=32", "model.intermediate_size=48", "data.validation=null"]
-
-
-@pytest.fixture(autouse=True)
-def torchao_from_make_test(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / ".venv/fp8")
 
 
 def test_a_run_follows_bf16_under_zero_3_and_goes_on_without_fp8(config_file, tmp_path):
@@ -23,19 +19,7 @@ def test_a_run_follows_bf16_under_zero_3_and_goes_on_without_fp8(config_file, tm
     train(config_file, tmp_path / "fp8", *options, "train.fp8=true", ranks=2)
     narrow = train(config_file, tmp_path / "fp8", *options, "train.steps=7", "--amend")
     assert column(narrow, "loss") == pytest.approx(column(plain, "loss"), rel=2e-2)
-
-
-def modules_in_fp8(ranks, config_file):
-    from longcarry.launch.engine.engine import Engine
-    from longcarry.model.block import Execution
-
-    engine = Engine(load_config(str(config_file), [*BF16, "train.fp8=true"]), Execution(), 1, ranks)
-    return {name for name, module in engine.model.named_modules() if type(module).__name__ == "Float8Linear"}
-
-
-def test_the_trainer_takes_fp8_for_the_mlps_and_nothing_else(config_file):
-    (names,) = on_ranks(1, modules_in_fp8, config_file)
-    assert names == {f"layers.{index}.mlp.{part}_proj" for index in (0, 1) for part in ("gate", "up", "down")}
+    assert column(narrow, "loss")[0] != pytest.approx(column(plain, "loss")[0], rel=1e-7)
 
 
 def test_other_tokens_change_no_logit():
@@ -44,10 +28,10 @@ def test_other_tokens_change_no_logit():
     others, _ = packed([16, 16], seed=1)
     others[:, 16:24] = tokens[:, 16:24]
 
-    def logits(tokens):
+    def logits(tokens, model):
         return model(tokens, starts, zero_state(model)).logits[:, 16:24]
 
-    plain = logits(tokens)
-    fp8.use_fp8(model, DEVICE)
-    assert torch.equal(logits(tokens), logits(others))
-    assert 1e-3 < relative_error(logits(tokens), plain) < 0.2
+    narrow = Decoder(model.config, Execution(PORTABLE.in_fp8())).to(DEVICE, torch.bfloat16)
+    narrow.load_state_dict(model.state_dict())
+    assert torch.equal(logits(tokens, narrow), logits(others, narrow))
+    assert 1e-3 < relative_error(logits(tokens, narrow), logits(tokens, model)) < 0.2

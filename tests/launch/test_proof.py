@@ -10,7 +10,6 @@ from longcarry.configs.load import load_config
 from longcarry.kernels.backends import PORTABLE
 from longcarry.model.block import Execution
 from tests.launch.ranks import launch, on_ranks
-from tests.support import ROOT
 
 CHUNK = 300
 
@@ -132,16 +131,13 @@ def test_a_run_whose_compiled_layers_are_wrong_takes_no_step(config_file, tmp_pa
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-def verdict_on_fp8_that_doubles(ranks, config):
-    from longcarry.launch.trainer import proof
-
-    with mock.patch.object(proof, "use_fp8", lambda model, _: model.layers[0].mlp.down_proj.weight.data.mul_(2)):
-        return verdict(ranks, config, [{}])
+def fp8_mlp_that_doubles(*arguments):
+    return 2 * PORTABLE.fp8_mlp(*arguments)
 
 
-def test_a_device_that_computes_fp8_wrongly_is_refused(configured, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / ".venv/fp8")
-    widths = ["model.hidden_size=32", "model.intermediate_size=48", "data.chunk=304"]
+def test_a_device_that_computes_fp8_wrongly_is_refused(configured):
+    widths = ["model.hidden_size=32", "model.intermediate_size=48", "model.vocab_size=272", "data.chunk=304"]
     config = configured("train.precision=bf16", "train.fp8=true", *widths)
-    assert on_ranks(1, verdict, config, [{}])[0].startswith("proof: passed")
-    assert "layers.0.mlp" in on_ranks(1, verdict_on_fp8_that_doubles, config)[0]
+    right = {"mlp": PORTABLE.fp8_mlp, "loss": PORTABLE.fp8_loss}
+    assert on_ranks(1, verdict, config, [right])[0].startswith("proof: passed")
+    assert "layers.0.mlp" in on_ranks(1, verdict, config, [right | {"mlp": fp8_mlp_that_doubles}])[0]

@@ -63,7 +63,7 @@ def test_layers_compile_whole_and_once_however_the_documents_vary(backend):
 
 
 def test_a_layer_on_flex_attention_traces_whole_and_once():
-    from longcarry.kernels.window_attention.fused import window_attention
+    from longcarry.kernels.window_attention.flex import window_attention
 
     torch._dynamo.reset()
     counters.clear()
