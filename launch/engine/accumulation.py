@@ -10,8 +10,6 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-PIECE = 2**24  # values; on a CPU, the norm of a much longer tensor loses accuracy
-
 
 def add_gradients_directly(optimizer: BF16_Optimizer) -> list[RemovableHandle]:
     """Returns the hooks. Remove them to free the sums."""
@@ -19,12 +17,6 @@ def add_gradients_directly(optimizer: BF16_Optimizer) -> list[RemovableHandle]:
     for weights, sums in zip(optimizer.bf16_groups, optimizer.fp32_groups_gradients, strict=True):
         for weight, total in zip(weights, sums, strict=True):
             hooks.append(weight.register_post_accumulate_grad_hook(partial(_add, total.view(weight.shape))))
-
-    # DeepSpeed takes the norm of only the gradients that it has seen, and it now sees none. So hand it the sums.
-    pieces: list[Tensor] = []
-    for flat in optimizer.fp32_groups_gradients_flat:
-        pieces += flat.split(PIECE)
-    optimizer.get_grads_for_norm = lambda for_clipping=False: pieces if for_clipping else (pieces, {})
     return hooks
 
 

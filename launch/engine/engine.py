@@ -7,7 +7,6 @@ import sys
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from functools import partial
 from typing import Any
 
 import deepspeed
@@ -22,7 +21,7 @@ from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.launch.engine.accumulation import add_gradients_directly
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
-from longcarry.launch.optim.muon import orthogonalise_directions
+from longcarry.launch.engine.update import update_in_place
 from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
 from longcarry.launch.runtime.fp8 import use_fp8
 from longcarry.launch.runtime.precision import DTYPES
@@ -39,6 +38,16 @@ def resemble_zero_3(model: nn.Module) -> None:
     """Give a model without an engine the containers in which ZeRO-3 keeps weights, as compiled code is tied to them."""
     for module in model.modules():
         ensure_zero_ordered_dict(module)
+
+
+@contextmanager
+def _quick_collections() -> Iterator[None]:
+    """Hide all present objects from the garbage collector, which DeepSpeed runs twice for each flat buffer it makes."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 class Engine:
@@ -76,11 +85,13 @@ class Engine:
         for name, weight in self.parameters.items():
             weight.requires_grad_(self._claims[name].learns(frozen))
 
-        orthogonalise = partial(orthogonalise_directions, self)
-        self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, orthogonalise)
+        self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, ranks)
         self._deepspeed = self._initialize_deepspeed(settings)
         self._optimizer.allocate()
-        self._hooks = add_gradients_directly(self._deepspeed.optimizer) if self.sums_locally else []
+        self._hooks = []
+        if self.sums_locally:
+            self._hooks = add_gradients_directly(self._deepspeed.optimizer)
+            update_in_place(self._deepspeed, ranks)
 
     def _add_spacers(self) -> dict[str, nn.Parameter]:
         """Add unused parameters that pad ZeRO's flat buffers. Returns them by the name of the weight that each follows.
@@ -100,7 +111,7 @@ class Engine:
         output = sys.stdout if self.config.log.deepspeed else io.StringIO()
         # With autograd on, the bf16 optimizer's flat buffers would tie each weight to the current CUDA stream,
         # and a CUDA graph records on another.
-        with redirect_stdout(output), torch.set_grad_enabled(not self.sums_locally):
+        with redirect_stdout(output), torch.set_grad_enabled(not self.sums_locally), _quick_collections():
             engine, *_ = deepspeed.initialize(model=self.model, optimizer=self._optimizer, config=settings)
         return engine
 

@@ -28,8 +28,6 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
             "stage3_max_live_parameters": 4 * layer,
             "stage3_prefetch_bucket_size": layer,
         }
-        if config.optimizer.name == "muon":
-            partitioning["sub_group_size"] = 2**62  # Muon needs all of a group's matrices in one call
     if config.train.offload_optimizer:
         partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {

@@ -1,44 +1,63 @@
-"""Muon's orthogonalisation of matrices whose parts ZeRO has spread over the ranks."""
+"""Muon's orthogonalisation, on stacks of matrices of one shape.
 
-from collections.abc import Mapping, Sequence
-from itertools import batched
-from typing import Protocol
+An iteration of Newton-Schulz is X <- P X, where P is a polynomial of the Gram matrix X X^T. The next Gram matrix is
+then P (X X^T) P, so several iterations can run on small square matrices, and touch a wide X only at their end. The
+idea, the restart and the choice of fp16 are from "Gram Newton-Schulz" by Zhang, Amsel, Chen and Dao (2026).
+"""
 
 import torch
 from torch import Tensor
 
-from longcarry.launch.optim.optimizer import DIRECTION, orthogonalised
-from longcarry.launch.runtime.ranks import Ranks
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+# Rounding gives a Gram matrix negative eigenvalues, which grow twelvefold in each iteration. So the five iterations are
+# split into runs, each of which starts from a fresh Gram matrix. Runs of one are the usual form of the iteration.
+GRAM_RUNS = (2, 3)
+USUAL_RUNS = (1, 1, 1, 1, 1)
+# At an aspect ratio r, the two forms cost as much as 4r + 14 and 10r + 5 square products.
+GRAM_FROM_RATIO = 1.5
 
 
-class Partitions(Protocol):
-    """What Muon needs of `Engine`, which describes each member."""
-
-    ranks: Ranks
-    dtype: torch.dtype
-
-    @property
-    def shapes(self) -> Mapping[str, Sequence[int]]: ...
-
-    def get(self, name: str, slot: str) -> Tensor: ...
-
-    def put(self, name: str, slot: str, value: Tensor) -> None: ...
+def iteration_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
+    """bf16 has too few digits for the Gram form. fp16 has enough and is as fast, except on most CPUs."""
+    return torch.float32 if precision == torch.float32 or device.type == "cpu" else torch.float16
 
 
-def orthogonalise_directions(partitions: Partitions, names: list[str]) -> None:
-    """Replace the update direction of each named matrix by its orthogonalised form.
+def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bring the singular values of each of `matrices` [count, rows, columns] near 1, computing in `dtype`.
 
-    The iteration needs a whole matrix. So the ranks work in rounds: each takes one matrix, and sends its result to all.
+    torch's own iteration is always in bf16, which would make an fp32 run depend on its layout.
     """
-    ranks = partitions.ranks
-    for round_of_names in batched(names, ranks.size):
-        own = None
-        for owner, name in enumerate(round_of_names):
-            direction = partitions.get(name, DIRECTION)  # a collective, so every rank asks for every matrix
-            if owner == ranks.rank:
-                own = direction.to(partitions.dtype)
-        if own is not None:
-            own = orthogonalised(own)
-        for owner, name in enumerate(round_of_names):
-            result = ranks.broadcast(owner, own, partitions.shapes[name], partitions.dtype)
-            partitions.put(name, DIRECTION, result)
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True, dtype=torch.float32)
+    x = matrices.new_empty(matrices.shape, dtype=dtype)
+    torch.div(matrices, norms.clamp(min=1e-7), out=x)  # only now do the values fit the range of fp16
+    shorter, longer = sorted(x.shape[1:])
+    runs = GRAM_RUNS if longer > GRAM_FROM_RATIO * shorter else USUAL_RUNS
+    for iterations in runs:
+        x = _iterated(x, iterations)
+    return x
+
+
+def _iterated(x: Tensor, iterations: int) -> Tensor:
+    """One run of iterations, on the Gram matrix of the shorter side."""
+    _, rows, columns = x.shape
+    if rows > columns:
+        return x @ _factor(x.mT @ x, iterations).mT
+    return _factor(x @ x.mT, iterations) @ x
+
+
+def _factor(gram: Tensor, iterations: int) -> Tensor:
+    """The matrix by which so many iterations multiply an X whose X X^T is `gram`."""
+    polynomial = _polynomial(gram)
+    factor = polynomial
+    for _ in range(iterations - 1):
+        gram = polynomial @ gram @ polynomial.mT
+        polynomial = _polynomial(gram)
+        factor = polynomial @ factor
+    return factor
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    a, b, c = NEWTON_SCHULZ
+    polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+    polynomial.diagonal(dim1=1, dim2=2).add_(a)
+    return polynomial

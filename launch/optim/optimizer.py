@@ -1,7 +1,9 @@
 """AdamW, with Muon for the hidden matrices as an option, on the flat partitions that ZeRO hands an optimizer."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import torch
@@ -9,41 +11,27 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from longcarry.configs.schema import Config
+from longcarry.launch.optim.muon import iteration_dtype, orthogonalised
+from longcarry.launch.optim.stack import Stack
+from longcarry.launch.runtime.precision import DTYPES
+from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.claims import claims_of
 
 GROUPS = ("backbone", "memory")  # each has a learning rate, a warm-up and a count of updates of its own
 MOMENTS = ("exp_avg", "exp_avg_sq")
-# Muon keeps its momentum in the first of those slots, and uses the second as scratch for its update direction.
-MOMENTUM, DIRECTION = MOMENTS
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+MOMENTUM = MOMENTS[0]  # Muon's only slot
+# The most values that a rank orthogonalises at once, unless one matrix has more. It bounds Muon's scratch memory.
+STACK_VALUES = 2**27
 
 
 def takes_muon(config: Config, name: str, shape: Sequence[int]) -> bool:
     return config.optimizer.name == "muon" and claims_of(config.model)[name].suits_muon(shape)
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """With singular values near 1, then scaled to the size of an AdamW update, so that one rate serves both.
-
-    torch's own iteration is always in bf16, which would make an fp32 run depend on its layout.
-    """
-    a, b, c = NEWTON_SCHULZ
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    x = matrix.T if is_tall else matrix
-    x = x / matrix.norm().clamp(min=1e-7)
-    for _ in range(5):
-        gram = x @ x.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.addmm(x, polynomial, x, beta=a)
-    if is_tall:
-        x = x.T
-    return x * (0.2 * max(matrix.shape) ** 0.5)
-
-
 class Treatment(NamedTuple):
-    """Parameters that are treated alike share one flat buffer."""
+    """Parameters that are treated alike share flat buffers."""
 
-    muon: bool
+    muon_shape: tuple[int, ...]  # empty under AdamW
     decays: bool
     group: str
 
@@ -51,7 +39,18 @@ class Treatment(NamedTuple):
 def _treatment(config: Config, name: str, shape: Sequence[int]) -> Treatment:
     claim = claims_of(config.model)[name]
     group = "backbone" if claim.memory is None else "memory"
-    return Treatment(takes_muon(config, name, shape), claim.decays(shape), group)
+    muon_shape = tuple(shape) if takes_muon(config, name, shape) else ()
+    return Treatment(muon_shape, claim.decays(shape), group)
+
+
+def _buffers(members: Mapping[Treatment, list[str]], ranks: int) -> Iterator[tuple[Treatment, Sequence[str]]]:
+    """The names in each flat buffer. One of Muon's holds a stack of matrices that is orthogonalised in one go."""
+    for treatment, names in sorted(members.items()):
+        most = len(names)
+        if treatment.muon_shape:
+            most = ranks * max(1, STACK_VALUES // math.prod(treatment.muon_shape))
+        for batch in batched(names, most):
+            yield treatment, batch
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -63,31 +62,32 @@ class Optimizer(torch.optim.Optimizer):
         parameters: Mapping[str, Tensor],
         shapes: Mapping[str, Sequence[int]],
         spacers: Mapping[str, Tensor],
-        orthogonalise: Callable[[list[str]], None],
+        ranks: Ranks,
     ) -> None:
-        """Each of `spacers` is laid behind the parameter that it is named for.
-
-        `orthogonalise` replaces the DIRECTION of the named matrices, whose parts lie on many ranks.
-        """
+        """Each of `spacers` is laid behind the parameter that it is named for."""
         self.config = config.optimizer
-        self._orthogonalise = orthogonalise
+        self._zero = config.train.zero
+        self._precision = DTYPES[config.train.precision]
+        self._ranks = ranks
         members = defaultdict(list)
         for name, shape in shapes.items():
             if parameters[name].requires_grad:
                 members[_treatment(config, name, shape)].append(name)
 
         groups = []
-        for treatment, names in sorted(members.items()):
+        for treatment, names in _buffers(members, ranks.size):
             tensors = []
             for name in names:
                 tensors.append(parameters[name])
                 if name in spacers:
                     tensors.append(spacers[name])
+            spacer = spacers.get(names[0], torch.empty(0))
             group = {
                 "params": tensors,
                 "names": names,
                 "group": treatment.group,
-                "muon": treatment.muon,
+                "muon_shape": treatment.muon_shape,
+                "gap": getattr(spacer, "ds_numel", spacer.numel()),
                 "weight_decay": self.config.weight_decay if treatment.decays else 0.0,
             }
             groups.append(group)
@@ -97,22 +97,23 @@ class Optimizer(torch.optim.Optimizer):
         """Make all moments now. ZeRO 1 and 2 link their accessors to them only once, after the first group's step."""
         for group in self.param_groups:
             for flat in group["params"]:
-                self._moments(flat)
+                self._moments(group, flat)
 
-    def _moments(self, flat: Tensor) -> list[Tensor]:
+    def _moments(self, group: dict[str, Any], flat: Tensor) -> list[Tensor]:
+        slots = (MOMENTUM,) if group["muon_shape"] else MOMENTS
         if not self.state[flat]:
-            self.state[flat] = {slot: torch.zeros_like(flat) for slot in MOMENTS}
-        return [self.state[flat][slot] for slot in MOMENTS]
+            self.state[flat] = {slot: torch.zeros_like(flat) for slot in slots}
+        return [self.state[flat][slot] for slot in slots]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            update = self._muon if group["muon"] else self._adamw
+            update = self._muon if group["muon_shape"] else self._adamw
             for flat in group["params"]:
                 update(group, flat)
 
     def _adamw(self, group: dict[str, Any], flat: Any) -> None:
-        exp_avg, exp_avg_sq = self._moments(flat)
+        exp_avg, exp_avg_sq = self._moments(group, flat)
         beta1, beta2 = self.config.betas
         adamw(
             params=[flat],
@@ -132,11 +133,17 @@ class Optimizer(torch.optim.Optimizer):
         )
 
     def _muon(self, group: dict[str, Any], flat: Any) -> None:
-        momentum, direction = self._moments(flat)
+        (momentum,) = self._moments(group, flat)
         momentum.lerp_(flat.grad, 1 - self.config.momentum)
-        if not group["lr"]:  # as in an engine's first step, before which ZeRO's accessors do not work
-            return
+        direction = torch.empty_like(flat, dtype=self._precision)
         torch.lerp(flat.grad, momentum, self.config.momentum, out=direction)  # Nesterov's momentum
-        self._orthogonalise(group["names"])
-        flat.mul_(1 - group["lr"] * group["weight_decay"])
-        flat.sub_(direction, alpha=group["lr"])
+
+        shape = group["muon_shape"]
+        stack = Stack(len(group["names"]), shape, group["gap"], len(flat), self._zero, self._ranks)
+        matrices = orthogonalised(stack.gather(direction), iteration_dtype(self._precision, self._ranks.device))
+        update = stack.scatter(matrices).to(flat.device)
+
+        like_adamw = 0.2 * max(shape) ** 0.5  # gives the size of an AdamW update, so that one rate serves both
+        if group["weight_decay"]:
+            flat.mul_(1 - group["lr"] * group["weight_decay"])
+        flat[: len(update)].sub_(update, alpha=group["lr"] * like_adamw)

@@ -12,7 +12,6 @@ from longcarry.data.loader.batches import pack
 from longcarry.data.loader.lanes import Lane
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.shards.corpus import Corpus
-from longcarry.launch.optim.optimizer import orthogonalised
 from longcarry.launch.optim.schedule import learning_rates, schedules_of
 from longcarry.model.decoder import Decoder
 from longcarry.model.state import State
@@ -39,11 +38,19 @@ def optimizers(config, model):
     return made
 
 
-def in_fp32(matrix, *_):
-    return orthogonalised(matrix) / (0.2 * max(matrix.shape) ** 0.5)
+def newton_schulz(matrix, *_):
+    """The usual iteration, in the matrix's own precision. torch's is always in bf16."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return newton_schulz(matrix.T).T
+    x = matrix / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        polynomial = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+        x = torch.addmm(x, polynomial, x, beta=3.4445)
+    return x
 
 
-@mock.patch("torch.optim._muon._zeropower_via_newtonschulz", in_fp32)
+@mock.patch("torch.optim._muon._zeropower_via_newtonschulz", newton_schulz)
 def train_plainly(config):
     """Each step's loss and gradient norm in turn, and the last weights and moments."""
     data = config.data

@@ -81,6 +81,23 @@ def test_unequal_targets_and_a_wholly_masked_micro_batch_give_one_processs_gradi
         assert max(relative_error(gradients[name], weight.grad) for name, weight in model.named_parameters()) < 1e-4
 
 
+def norm_and_gradients(ranks, config, rows):
+    engine = started(config, ranks)
+    values = step_on(engine, rows, [engine.zero_state()] * (6 // ranks.size))
+    return values["grad_norm"], flat(whole(engine, "exp_avg")), flat(whole(engine, "weight"))
+
+
+@pytest.mark.parametrize("zero", [1])
+@pytest.mark.parametrize("clip", ["null", 0.01, 1000])
+def test_our_update_for_zero_1_in_bf16_is_deepspeeds_for_zero_2(configured, clip):
+    options = ["train.precision=bf16", "data.lanes=6", f"optimizer.clip={clip}", "optimizer.eps=1e-3"]
+    rows = random_rows(6, 16)
+    (expected,) = on_ranks(1, norm_and_gradients, configured(*options, "train.zero=2"), rows)
+    for norm, gradients, weights in on_ranks(2, norm_and_gradients, configured(*options), rows):
+        assert norm == pytest.approx(expected[0], rel=1e-5)
+        assert relative_error(gradients, expected[1]) < 1e-5 and relative_error(weights, expected[2]) < 1e-5
+
+
 def sizes_between_passes(ranks, config):
     engine = started(config, ranks)
     loss = engine.forward(random_rows(1, 16), engine.zero_state()).loss

@@ -1,4 +1,4 @@
-"""A first stage with the backbone frozen, and Muon. test_layouts.py holds both to one plain process."""
+"""A first stage with the backbone frozen. test_layouts.py holds it to one plain process."""
 
 import shutil
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from longcarry.configs.load import load_config
-from longcarry.kernels.checks import relative_error
 from longcarry.launch.monitoring.memory_health import memory_health
 from longcarry.launch.optim.schedule import learning_rates, schedules_of
 from longcarry.model.claims import claims_of
@@ -48,13 +47,3 @@ def test_a_memory_that_is_not_alive_is_named():
     model = load_config("small", ["model.dsrn.stride=8", "model.moda=null"]).model
     (line,) = memory_health(model, {f"dsrn/{name}/7": value for name, value in values.items()})
     assert line.startswith("memory after layer 7") and line.endswith("NOT ALIVE: it forgets at once, it is not read")
-
-
-@pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
-def test_muons_direction_is_torchs(shape):
-    from longcarry.launch.optim.optimizer import orthogonalised
-
-    weight = torch.zeros(shape, requires_grad=True)
-    weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    torch.optim.Muon([weight], lr=1, adjust_lr_fn="match_rms_adamw").step()
-    assert relative_error(orthogonalised(weight.grad), -weight) < 3e-2  # torch's is in bf16
