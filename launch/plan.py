@@ -50,6 +50,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
     # Two moments and an fp32 master weight, but ZeRO-3 in fp32 needs no master copy.
     optimizer_width = 8 if train.precision == "fp32" and train.zero == 3 else 12
+    optimizer = count * optimizer_width - 4 * _under_muon(config, shapes)  # Muon has one moment
     gradients = {
         1: 4 * count if sums_locally(config) else 4 * count + bucket,
         2: 0 if in_host_memory else 4 * count / ranks,
@@ -58,7 +59,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     return {
         "parameters": count * width / (ranks if train.zero == 3 else 1),
         "gradients": gradients[train.zero],
-        "optimizer": 0 if in_host_memory else count * optimizer_width / ranks,
+        "optimizer": 0 if in_host_memory else optimizer / ranks,
         "carried state": carried_state(config, layout),
     }
 
@@ -73,7 +74,7 @@ def working_memory(config: Config, shapes: Shapes, ranks: int) -> float:
     """Bytes that a step takes beyond `memory`: in a pass, or while ZeRO-1 sums the gradients, whichever is more."""
     rows = _layout(config, ranks).rows
     in_a_pass = activations(config, rows) + rows * _lane_size(config)  # with the state that it leaves
-    sums_a_copy = config.train.zero == 1 and not config.train.offload_optimizer
+    sums_a_copy = config.train.zero == 1 and not config.train.offload_optimizer and not sums_locally(config)
     return max(in_a_pass, 4 * _count(shapes) if sums_a_copy else 0)
 
 
@@ -86,8 +87,10 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     gathers = 2 * passes  # ZeRO-3 gathers the weights for forward, and again for backward
     if train.carry == "exact":
         gathers += passes - groups  # it first runs forward over all chunks but a group's last
-    by_stage = {1: 8 + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
-    for_muon = _under_muon(config, shapes) * ((4 if train.zero == 3 else 8) + width)
+    reduction = 4 if sums_locally(config) else 8  # a reduce-scatter sends half as much as an all-reduce
+    by_stage = {1: reduction + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
+    # A rank's share of Muon's matrices goes to their owners and back. Under ZeRO 1 and 2, most of it stays where it is.
+    for_muon = _under_muon(config, shapes) * 2 * width / ranks
     return (_count(shapes) * by_stage[train.zero] + for_muon) * (ranks - 1) / ranks
 
 
