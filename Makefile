@@ -70,8 +70,13 @@ cuda-check: $(CUDA_ENV)/installed .venv/fp8
 	"$(CUDA_ENV)/bin/python" -W ignore -m compileall -q .venv/fp8
 	"$(CUDA_ENV)/bin/pytest" --quiet --numprocesses auto --maxprocesses 4 --maxschedchunk 1 tests/cuda $(ARGS)
 
-# A host with wheels and no .venv is taken to be offline, as for gpu-check. make bench ARGS=--help lists the parts.
-ifeq ($(wildcard .whl .venv/installed),.whl)
+# make bench ARGS=--help lists the parts, and make bench ARGS="calculated --help" the cases for the null GPU.
+ifeq ($(firstword $(ARGS)),calculated)
+bench: $(CUDA_ENV)/installed .venv/fp8
+	"$(CUDA_ENV)/bin/pip" install --quiet --no-deps $(PEERS)
+	"$(CUDA_ENV)/bin/python" -m benchmarks.calculated $(wordlist 2,$(words $(ARGS)),$(ARGS))
+# A host with wheels and no .venv is taken to be offline, as for gpu-check.
+else ifeq ($(wildcard .whl .venv/installed),.whl)
 bench:
 	$(PYTHON) -m benchmarks.speed $(ARGS)
 else

@@ -9,10 +9,14 @@ import torch
 from benchmarks.speed.job import Job
 
 
-def prepare(job: Job) -> None:
-    # Past this limit, a function that is compiled for many shapes would run uncompiled, and lose unfairly.
+def allow_recompiling() -> None:
+    """Past torch's limit, a function that is compiled for many shapes would run uncompiled, and lose unfairly."""
     torch._dynamo.config.recompile_limit = 128
     torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+
+def prepare(job: Job) -> None:
+    allow_recompiling()
     if job.dry_run:
         torch.compiler.set_stance(force_backend="aot_eager")  # This traces the same graphs, and builds no C++.
         _interpret_fla()

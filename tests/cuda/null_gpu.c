@@ -251,7 +251,10 @@ cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t begin, cudaEvent_t end) 
 
 // ---- Kernels
 
+long null_gpu_launches;  // benchmarks/calculated reads it
+
 static int run_kernel(void) {
+  null_gpu_launches++;
   pthread_mutex_lock(&lock);
   while (written_count) {
     Range range = written[--written_count];

@@ -1,0 +1,41 @@
+"""The committed prices, above which tests/cuda/test_prices.py lets no case of ours rise."""
+
+import json
+from importlib import metadata
+
+from benchmarks.calculated.bill import Price
+from tests.cuda.null_gpu import HERE
+
+FILE = HERE / "prices.json"
+ALLOWED_RISE = 0.02
+REWRITE = 'make bench ARGS="calculated --write-prices"'
+
+
+def torch_release() -> str:
+    """Each release generates other kernels, so prices hold for one only."""
+    return metadata.version("torch").partition("+")[0]
+
+
+def figures(price: Price) -> dict[str, float]:
+    bills = {"pass": price.one_pass, "update": price.update}
+    return {part: round(bill.ms(), 2) for part, bill in bills.items() if bill}
+
+
+def committed() -> dict[str, dict[str, float]] | None:
+    """Each case's figures, or None if they are for another release of torch."""
+    content = json.loads(FILE.read_text())
+    return content["calculated ms"] if content["torch"] == torch_release() else None
+
+
+def write(prices: dict[str, Price]) -> None:
+    """Other cases keep their prices."""
+    cases = committed() or {}
+    cases |= {name: figures(price) for name, price in prices.items()}
+    content = {"torch": torch_release(), "calculated ms": dict(sorted(cases.items()))}
+    FILE.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def rises(old: dict[str, float], new: dict[str, float]) -> list[str]:
+    """A sentence for each figure that has risen too far."""
+    risen = [part for part in new if new[part] > old[part] * (1 + ALLOWED_RISE)]
+    return [f"the calculated price of one {part} rose from {old[part]} to {new[part]} ms" for part in risen]
