@@ -1,6 +1,7 @@
 """The committed prices, above which tests/cuda/test_prices.py lets no case of ours rise."""
 
 import json
+import sys
 from importlib import metadata
 
 from benchmarks.calculated.bill import Price
@@ -8,7 +9,6 @@ from tests.cuda.null_gpu import HERE
 
 FILE = HERE / "prices.json"
 ALLOWED_RISE = 0.02
-REWRITE = 'make bench ARGS="calculated --write-prices"'
 
 
 def torch_release() -> str:
@@ -35,7 +35,18 @@ def write(prices: dict[str, Price]) -> None:
     FILE.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def rises(old: dict[str, float], new: dict[str, float]) -> list[str]:
-    """A sentence for each figure that has risen too far."""
+def _faults(name: str, price: Price) -> list[str]:
+    """A sentence for each of the case's figures that has risen too far."""
+    old = (committed() or {}).get(name)
+    if old is None:
+        return [f"{name} has no committed price under torch {torch_release()}"]
+    new = figures(price)
     risen = [part for part in new if new[part] > old[part] * (1 + ALLOWED_RISE)]
-    return [f"the calculated price of one {part} rose from {old[part]} to {new[part]} ms" for part in risen]
+    return [f"{name}: the calculated price of one {part} rose from {old[part]} to {new[part]} ms" for part in risen]
+
+
+def check(prices: dict[str, Price]) -> None:
+    faults = [fault for name, price in prices.items() for fault in _faults(name, price)]
+    if faults:
+        remedy = f'If that is meant: make bench ARGS="calculated --write-prices {" ".join(prices)}"'
+        sys.exit("\n".join([*faults, remedy]))

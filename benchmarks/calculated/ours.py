@@ -58,13 +58,13 @@ def _decoder(config: Config, ranks: Ranks, execution: Execution | None = None) -
     return assemble(config.model, lambda _, shape: torch.empty(shape, dtype=dtype, device=ranks.device), execution)
 
 
-@torch.no_grad()
 def evaluation(config: Config, ranks: Ranks) -> Price:
     """One pass of `longcarry eval`, which compiles no layers."""
     decoder = _decoder(config, ranks, Execution(choose_execution(config, ranks).kernels))
     micro = micro_batch(config)
     state = State.zeros(config.model, len(micro.tokens), DTYPES[config.train.precision], ranks.device)
 
+    @torch.no_grad()
     def score() -> None:
         tokens, starts, targets = map(ranks.upload, micro)
         decoder(tokens, starts, state, targets, predict=scores_by_token)

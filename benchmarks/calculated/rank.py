@@ -1,4 +1,4 @@
-"""`python -m benchmarks.calculated.rank RESULT CASE [key=value ...]`: the process that prices a case on the null GPU."""
+"""`python -m benchmarks.calculated.rank RESULT CASE [key=value ...]`: prices one case, on the null GPU."""
 
 import pickle
 import pkgutil

@@ -13,5 +13,5 @@ def use_fp8(model: nn.Module) -> None:
     def is_large(module: nn.Module, name: str) -> bool:
         return isinstance(module, nn.Linear) and min(module.weight.shape) >= SHORTEST_SIDE
 
-    on_cpu = next(model.parameters()).is_cpu
-    convert_to_float8_training(model, module_filter_fn=is_large, config=Float8LinearConfig(emulate=on_cpu))
+    settings = Float8LinearConfig(emulate=next(model.parameters()).is_cpu)
+    convert_to_float8_training(model, module_filter_fn=is_large, config=settings)

@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.rival import softmax
 from benchmarks.rival.compilers import prepare
+from benchmarks.rival.fp8 import use_fp8
 from benchmarks.rival.model import Rival
 from benchmarks.rival.qwen2 import adamw
 from benchmarks.speed.job import Job, explain
@@ -36,19 +37,26 @@ class Setting(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, job: Job, work: Workload, steps: int) -> None:
+    def __init__(self, job: Job, work: Workload, steps: int, fp8: bool) -> None:
         """`steps` is the number of steps that will follow the tuning, which leaves time for them."""
         self.job = job
         self.work = work
         self._steps = steps
+        self._fp8 = fp8
         config = work.config
         model = Rival(config.model, first_weights(config.model, config.seed), job.device)
+        if fp8:
+            use_fp8(model)
         self.optimizer = adamw(model, config.optimizer, 0.0)
         settings = deepspeed_config(config, 1)
         self.engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
         self.tried: dict[Setting, Row] = {}
         self.cut_short = False
         self._last_trial_seconds = 0.0
+
+    @property
+    def side(self) -> str:
+        return "rival in fp8" if self._fp8 else "rival"
 
     def _passes(self, micros: list[MicroBatch], attention: softmax.Attention) -> torch.Tensor:
         losses = []
@@ -96,7 +104,7 @@ class Trainer:
         if not self._has_time():
             self.cut_short = True
             return
-        row = Row(f"tuning the rival of {self.work.recipe}", str(setting))
+        row = Row(f"tuning the {self.side} of {self.work.recipe}", str(setting))
         began = time.monotonic()
         try:
             timed = list(islice(cycle(self._warm(setting)), 1 if self.job.toy else 4))
@@ -152,16 +160,18 @@ class Trainer:
 
         for number in range(1, config.train.steps + 1):
             seconds.append(wall_seconds(partial(step, number), self.job.device))
-            row = self.work.row("rival", seconds, peak_memory(torch.device(self.job.device)), values[0])
-            tuning = f"; ITS TUNING WAS CUT SHORT: run tune-{self.work.recipe} first" if self.cut_short else ""
-            yield row._replace(is_peer=True, note=f"{setting}{tuning}")
+            row = self.work.row(self.side, seconds, peak_memory(torch.device(self.job.device)), values[0])
+            remedy = "run this part again" if self._fp8 else f"run tune-{self.work.recipe} first"
+            tuning = f"; ITS TUNING WAS CUT SHORT: {remedy}" if self.cut_short else ""
+            # Every row is compared with the rival in bf16, whichever parts have run.
+            yield row._replace(is_peer=not self._fp8, note=f"{setting}{tuning}")
 
 
-def _run(job: Job, recipe: str, with_steps: bool) -> Iterator[Row]:
+def _run(job: Job, recipe: str, with_steps: bool, fp8: bool = False) -> Iterator[Row]:
     prepare(job)
     work = Workload.of(job, recipe, "train.zero=1")
     with join(Watchdog(0, work.config.train.hang_minutes)):
-        trainer = Trainer(job, work, work.config.train.steps if with_steps else 0)
+        trainer = Trainer(job, work, work.config.train.steps if with_steps else 0, fp8)
         yield from trainer.tune()
         if trainer.best is None:
             raise RuntimeError("the rival ran at no setting")
@@ -176,3 +186,7 @@ def tune(job: Job, recipe: str) -> Iterator[Row]:
 
 def train(job: Job, recipe: str) -> Iterator[Row]:
     return _run(job, recipe, with_steps=True)
+
+
+def train_in_fp8(job: Job, recipe: str) -> Iterator[Row]:
+    return _run(job, recipe, with_steps=True, fp8=True)

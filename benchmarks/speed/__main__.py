@@ -32,6 +32,7 @@ for recipe in RECIPES:
 GPU_SET["options"] = [
     ("speed.steps:train", "qwen2-0.5b-dsrn", key) for key in ("train.micro_batch=auto", "train.fp8=true")
 ]
+GPU_SET["options"].append(("rival.train:train_in_fp8", "qwen2-0.5b-dsrn"))
 CPU_SET = COMMON | {
     "scaling": [("speed.scaling:tenfold",)],
     "small": [
@@ -75,6 +76,7 @@ def perform_part(calls: list[Call], job: Job, deadline: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.epilog = f"GPU parts: {', '.join(GPU_SET)}. CPU parts: {', '.join(CPU_SET)}."
+    parser.epilog += ' For prices on the null GPU: make bench ARGS="calculated --help".'
     parser.add_argument("words", nargs="*", metavar="PART | key=value", help="no part means all; keys go to both sides")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/bench", help="for the table, results and log")
     parser.add_argument("--seconds", type=int, default=450, help="each part's deadline (%(default)s)")
