@@ -35,6 +35,11 @@ CASES = {
     "staged-thawed": Case("ours:training", "qwen2-0.5b-staged"),
     "long": Case("ours:training", "qwen2-0.5b-dsrn-long"),
     "7b": Case("ours:training", "qwen2-7b-dsrn", ranks=8),
+    "smollm2-frozen": Case("ours:frozen_training", "smollm2-135m-staged"),
+    "smollm2-thawed": Case("ours:training", "smollm2-135m-staged"),
+    "small": Case("ours:training", "small"),
+    "tiny": Case("ours:training", "tiny"),
+    "recall": Case("ours:training", "recall"),
     "eval": Case("ours:evaluation", MODA, ("train.micro_batch=8", "data.chunk=1024")),  # eval's own defaults
     "decode": Case("ours:decoding", MODA),
 }

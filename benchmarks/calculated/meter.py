@@ -35,7 +35,8 @@ OTHER_PRODUCTS = re.compile(r"(^|_)b?mm($|_)|addb?mm|^(add)?mv$|convolution")
 FREE = ("empty", "new_empty", "_unsafe_view", "_reinterpret", "record_stream", "set_", "resize_", "is_", "_pin", "sym_")
 IGNORES_FIRST = ("copy_", "zero_", "fill_", "zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 GATHERS = ("embedding", "gather", "index", "index_select")
-ON_CUDA = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+CUDA = torch.DispatchKey.CUDA
+COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 
 
 class Unpriced(Exception):
@@ -110,12 +111,12 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A mode is off while it handles an operation. It is put back for those that are made of other operations.
-        if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        if op.has_kernel_for_dispatch_key(COMPOSITE) and not op.has_kernel_for_dispatch_key(CUDA):
             with self:
-                return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+                return op._op_dk(COMPOSITE, *args, **kwargs)
         if op.namespace not in ("aten", "c10d") and size([args, kwargs]):
             with self:
-                return op.redispatch(ON_CUDA, *args, **kwargs)
+                return op.redispatch(torch.DispatchKeySet(CUDA), *args, **kwargs)
 
         before = _launches_so_far()
         result = op(*args, **kwargs)
@@ -190,10 +191,10 @@ def _watching_triton(meter: Meter) -> Iterator[None]:
         yield
 
 
-def host_seconds(work: Callable[[], object]) -> float:
-    """The processor's time, the least of up to three tries. The null GPU never makes the host wait."""
+def host_seconds(work: Callable[[], object], most_tries: int = 3) -> float:
+    """The processor's time, in the fastest try. The null GPU never makes the host wait."""
     tries: list[float] = []
-    while len(tries) < 3 and sum(tries) < 1:
+    while len(tries) < most_tries and sum(tries) < 1:
         began = time.process_time()
         work()
         tries.append(time.process_time() - began)

@@ -42,6 +42,7 @@ def price_step(config: Config, passes: Callable[[], object], update: Callable[[]
     tokens = config.train.first_micro_batch * config.data.chunk
     price = price_passes(passes, tokens, attended_keys(config), repeats)
     price.update = bill_for(update)
-    price.update.host_seconds = host_seconds(update)
+    passes()  # ZeRO-3 cannot update without new gradients.
+    price.update.host_seconds = host_seconds(update, most_tries=1)
     price.peak_memory = max(price.peak_memory, torch.cuda.max_memory_allocated())
     return price
