@@ -1,10 +1,7 @@
 """The matrix products inside Triton kernels, which cannot be seen from outside. A kernel with `tl.dot` needs a row.
 
 A row is a function of the launch, whose attributes are the kernel's arguments by name. A `TensorDescriptor` appears as
-the tensor that it describes. For example:
-
-    "swiglu_forward": lambda a: Products(2 * a.M * a.K * 2 * a.N, a.x.dtype),
-    "window_forward": lambda a: Attention(FORWARD * a.q.numel()),
+the tensor that it describes.
 """
 
 from collections.abc import Callable
@@ -55,6 +52,13 @@ FORMULAS: dict[str, Callable[[Launch], Products | Attention]] = {
     "denominator_gradients": lambda a: _linear(a, a.R, 2 * a.R),
     "query_gradients": lambda a: _linear(a, 2 * a.R, 2 * a.R),
     "key_value_gradients": lambda a: _linear(a, 2, 4 * a.R),
+    # kernels/mlp
+    "swiglu_forward": lambda a: Products(2 * a.N * a.D * 2 * a.INNER, a.x.dtype),
+    "swiglu_backward": lambda a: Products(2 * a.N * a.D * a.INNER, a.d_out.dtype),
+    # kernels/window_attention
+    "window_forward": lambda a: Attention(FORWARD * a.q.numel()),
+    "window_query_gradients": lambda a: Attention(0.4 * BACKWARD * a.q.numel()),
+    "window_key_value_gradients": lambda a: Attention(0.6 * BACKWARD * a.q.numel()),
     # FlexAttention, as Inductor generates it
     "flex_attention": lambda a: Attention(FORWARD * a.arg_Q.numel()),
     "flex_attention_backward": lambda a: Attention(BACKWARD * a.arg_Q.numel()),

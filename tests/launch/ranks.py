@@ -100,8 +100,8 @@ class Running:
             return Job(any(statuses), self.output(), [pickle.loads(file.read_bytes()) for file in files], statuses)
 
 
-def launch(count, function, *arguments):
-    return Running(count, function, *arguments).end()
+def launch(count, function, *arguments, **environment):
+    return Running(count, function, *arguments, **environment).end()
 
 
 def wait_until(condition, seconds, what):
