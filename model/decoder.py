@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from longcarry.configs.schema import ModelConfig
+from longcarry.kernels.common.compiling import compiled_if
 from longcarry.model.block import Execution, Statistics, accum_dtype_of, parameter
 from longcarry.model.claims import claims_of, require_claimed
 from longcarry.model.head import Head, Predict, Prediction, logits_or_loss
@@ -85,6 +86,7 @@ class Decoder(nn.Module):
         # The depth path attends to the normalised outputs of all earlier layers.
         kept_outputs = len(self.layers) - 1 if self.config.has_depth_path else 0
         outputs = x.new_empty(kept_outputs, *x.shape)
+        store = compiled_if(self.execution.compiled, _store_normalised)
         next_layers = []
         statistics: Statistics = {}
         for index, layer_state in enumerate(state.layers):
@@ -93,7 +95,7 @@ class Decoder(nn.Module):
             x, layer_state = self._layer(index, x, positions, layer_state, earlier, statistics)
             x, layer_state = self._injectors(index, x, positions, layer_state, statistics)
             if index < kept_outputs:
-                outputs[index] = F.rms_norm(x.detach(), x.shape[-1:], eps=self.config.rms_norm_eps)
+                store(outputs[index].data, x.detach(), self.config.rms_norm_eps)
             next_layers.append(layer_state)
         next_state = State(positions.position[:, -1] + 1, tuple(next_layers))
         statistics["attended_keys"] = (positions.position + 1).clamp(max=self.config.window).float().mean(1)
@@ -129,6 +131,10 @@ class Decoder(nn.Module):
             memories |= {memory.state_key(name): tensor for name, tensor in after.items()}
             statistics |= _labelled(measured, memory.name, index)
         return x, LayerState.of(state.cache, memories)
+
+
+def _store_normalised(out: Tensor, x: Tensor, eps: float) -> None:
+    out.copy_(F.rms_norm(x, x.shape[-1:], eps=eps))
 
 
 def _labelled(measured: Statistics, memory: str, layer: int) -> Statistics:

@@ -39,7 +39,7 @@ class KVBuffer:
         slots = carried[0].shape[1] + added
         if not torch.is_grad_enabled():  # autograd forbids a later write to a tensor that it has saved
             slots += max(LEAST_SPARE_SLOTS, slots // 8)
-        buffer = type(self)(*(_allocate(tensor, slots) for tensor in new))
+        buffer = type(self)(*(allocate(tensor, slots) for tensor in new))
         buffer._write(carried)
         buffer._write(new)
         return buffer
@@ -69,7 +69,7 @@ class KVBuffer:
             tensor[:, begin : self._end] = written
 
 
-def _allocate(like: Tensor, slots: int) -> Tensor:
+def allocate(like: Tensor, slots: int) -> Tensor:
     """Laid out as one query reads it: head by head, in the precision of its scores."""
     rows, _, groups, head_dim = like.shape
     return like.new_empty(rows, groups, slots, head_dim, dtype=accum_dtype_of(like.dtype)).transpose(1, 2)

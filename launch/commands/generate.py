@@ -46,6 +46,7 @@ def run(options: argparse.Namespace) -> None:
     from longcarry.launch.runtime.precision import DTYPES
     from longcarry.launch.saved import find_model
     from longcarry.model.generation import Sampling, lay_out_for_decoding, stream
+    from longcarry.model.replay import ReplayedDecoder
     from longcarry.model.state import State
     from longcarry.model.weights import assemble
 
@@ -70,7 +71,8 @@ def run(options: argparse.Namespace) -> None:
         if options.prompt != "-":
             os.write(1, text.encode())
         state = State.for_decoding(model, 1, dtype, device)
-        tokens = stream(decoder, torch.tensor([prompt], device=device), state, sampling)
+        forward = ReplayedDecoder(decoder, len(prompt) + options.tokens) if device == "cuda" else decoder
+        tokens = stream(forward, torch.tensor([prompt], device=device), state, sampling)
         ids = map(int, islice(tokens, min(options.tokens, sys.maxsize)))
         added = takewhile(lambda token: token not in stops, ids)
         for piece in tokenizer.decode_stream(prompt, added):
