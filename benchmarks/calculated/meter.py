@@ -77,7 +77,7 @@ def _traffic(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], resu
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     read = [given.get(parameter.name) for parameter in parameters if not parameter.is_out]
     written = [given.get(parameter.name) for parameter in parameters if parameter.is_write]
-    if name in IGNORES_FIRST:
+    if name.removeprefix("_foreach_") in IGNORES_FIRST:
         read = read[1:]
     if name in GATHERS:
         read = [result, *read[1:]]
