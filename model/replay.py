@@ -72,14 +72,14 @@ class _Step:
             memories = {name: tensor.clone() for name, tensor in layer.memories.items()}
             layers.append(LayerState.of(RingCache.after(layer.cache, position, slots), memories))
         self.state = State(state.position.clone(), tuple(layers))
-        self._run: Callable[[], None] = self._advance
+        self._run: Callable[[], None] = self.advance
         if tokens.is_cuda:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                self._advance()
+                self.advance()
             self._run = graph.replay
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
         self.logits, _, after, _ = self.decoder(self.tokens, self.starts, self.state)
         for fixed, new in zip(self.state.tensors().values(), after.tensors().values(), strict=True):
             if new is not fixed:

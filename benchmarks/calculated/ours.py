@@ -20,9 +20,12 @@ from longcarry.model.decoder import Decoder, Output
 from longcarry.model.decoding import DecodingCache
 from longcarry.model.generation import Sampling, stream
 from longcarry.model.head import scores_by_token
+from longcarry.model.replay import ReplayedDecoder
 from longcarry.model.state import State
 from longcarry.model.weights import assemble
 from tests.cuda.stand_ins import around
+
+ADDED_TOKENS = 256  # the default of `longcarry generate`
 
 
 def training(config: Config, ranks: Ranks, frozen: bool = False) -> Price:
@@ -75,14 +78,15 @@ def evaluation(config: Config, ranks: Ranks) -> Price:
 
 @torch.inference_mode()
 def decoding(config: Config, ranks: Ranks) -> Price:
-    """One token of `longcarry generate`, after a prompt of one document."""
+    """One token of `longcarry generate`, after a prompt of one document. Its graph's kernels are priced."""
     decoder = _decoder(config, ranks).eval()
+    replayed = ReplayedDecoder(decoder, DOCUMENT + ADDED_TOKENS)
     current = range(0)  # the positions of the tokens that the decoder is reading
 
     def forward(tokens: torch.Tensor, *inputs: Any, **options: Any) -> Output:
         nonlocal current
         current = range(current.stop, current.stop + tokens.shape[1])
-        return decoder(tokens, *inputs, **options)
+        return replayed(tokens, *inputs, **options)
 
     @around(DecodingCache, "attend")
     def with_true_positions(attend: Any, cache: DecodingCache, heads: Any, positions: Any, softmax: Any) -> Any:
@@ -94,4 +98,7 @@ def decoding(config: Config, ranks: Ranks) -> Price:
     state = State.for_decoding(config.model, 1, DTYPES[config.train.precision], ranks.device)
     tokens = stream(forward, prompt, state, Sampling())
     next(tokens)
-    return price_passes(lambda: next(tokens), 1, min(DOCUMENT, config.model.window))
+    assert replayed.step
+    price = price_passes(replayed.step.advance, 1, min(DOCUMENT, config.model.window))
+    price.replay_seconds = host_seconds(lambda: next(tokens))
+    return price

@@ -15,7 +15,7 @@ from longcarry.kernels import checks
 from longcarry.launch.checkpoint import saver
 from longcarry.launch.checkpoint.format import folder_name, optimizer_file, weight_file
 from longcarry.launch.trainer import loop, proof
-from longcarry.model import weights
+from longcarry.model import replay, weights
 from tests.cuda.sources import write_hollow, write_zeros
 
 HEADER_ROOM = 2**17  # past this, a file of the null GPU's tensors is all zeros
@@ -35,7 +35,7 @@ def for_values():
     """Each check of a value still runs, but its result is replaced by a pass. Costly values on the host are skipped."""
     for module in (bf16_optimizer, stage_1_and_2, stage3):
         around(module, "is_invalid_grad_norm")(lambda judge, norm: judge(norm) and False)
-    for module in (checks, proof):
+    for module in (checks, proof, replay):
         around(module, "relative_error")(lambda measure, *pair: min(measure(*pair), 0.0))
 
     def gather(values, value):
