@@ -15,8 +15,9 @@ def main() -> None:
     parser.epilog = f"Cases: {', '.join(CASES)}."
     parser.add_argument("words", nargs="*", metavar="CASE | key=value", help="no case means all; keys go to each")
     parser.add_argument("--out", type=Path, default=ROOT / "runs/calculated", help="for the tables and the listings")
-    parser.add_argument("--check-prices", action="store_true", help=f"fail if ours have risen above {gate.FILE.name}")
-    parser.add_argument("--write-prices", action="store_true", help=f"keep ours in {gate.FILE.name}")
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--check-prices", action="store_true", help=f"fail if ours have risen above {gate.FILE.name}")
+    action.add_argument("--write-prices", action="store_true", help=f"keep ours in {gate.FILE.name}")
     options = parser.parse_intermixed_args()
     overrides = [word for word in options.words if "=" in word]
     chosen = [word for word in options.words if "=" not in word] or list(CASES)
@@ -37,18 +38,16 @@ def main() -> None:
             continue
         listing.write_text(report.listing(" ".join([name, *overrides]), prices[name]))
         print(f"{name}: {prices[name].one_pass.ms():.1f} ms a pass, calculated", flush=True)
+        if options.write_prices and CASES[name].is_ours:
+            gate.write(name, prices[name])
 
     tables = report.tables(prices)
     if overrides:
         tables = f"With {' '.join(overrides)}.\n\n{tables}"
     (options.out / "table.md").write_text(tables)
     print(f"\n{tables}\nThese tables, and each case's calculated kernels, are in {options.out}")
-
-    ours = {name: price for name, price in prices.items() if CASES[name].is_ours}
     if options.check_prices:
-        gate.check(ours)
-    if options.write_prices:
-        gate.write(ours)
+        gate.check({name: price for name, price in prices.items() if CASES[name].is_ours})
     sys.exit(prices.keys() != set(chosen))
 
 

@@ -27,10 +27,10 @@ def committed() -> dict[str, dict[str, float]] | None:
     return content["calculated ms"] if content["torch"] == torch_release() else None
 
 
-def write(prices: dict[str, Price]) -> None:
+def write(name: str, price: Price) -> None:
     """Other cases keep their prices."""
     cases = committed() or {}
-    cases |= {name: figures(price) for name, price in prices.items()}
+    cases[name] = figures(price)
     content = {"torch": torch_release(), "calculated ms": dict(sorted(cases.items()))}
     FILE.write_text(json.dumps(content, indent=2) + "\n")
 

@@ -10,7 +10,7 @@ import pytest
 from tests.cuda.null_gpu import H100, HERE, ROOT, environment
 
 PRICES = json.loads((HERE / "prices.json").read_text())
-# The covering cases of test_recipes.py compile the same graphs, so these find them in the cache, or leave them there.
+# These share their compiled graphs with a covering case of test_recipes.py, except for the one layer without MoDA.
 COVERING = ("dsrn", "moda")
 CASES = [pytest.param(name, marks=[pytest.mark.covering] * (name in COVERING)) for name in PRICES["calculated ms"]]
 
