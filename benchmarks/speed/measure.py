@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.speed.job import Job
 from benchmarks.speed.table import COPY, MACHINE, PRODUCT, Row
+from longcarry.kernels.candidates import gpu_seconds
 
 LIBRARIES = ("torch", "triton", "deepspeed", "transformers", "fla-core", "liger-kernel")
 
@@ -25,25 +26,10 @@ def wall_seconds(function: Callable[[], object], device: str) -> float:
     return time.perf_counter() - began
 
 
-def _gpu_seconds(function: Callable[[], object]) -> float:
-    """The GPU's own time for the call, by device events."""
-    began = torch.cuda.Event(enable_timing=True)
-    ended = torch.cuda.Event(enable_timing=True)
-    # Filling a large tensor empties the GPU's cache. It also lets the host run ahead, as the host does within a step.
-    filler = torch.empty(2**28, device="cuda")
-    for _ in range(16):
-        filler.zero_()
-    began.record()
-    function()
-    ended.record()
-    ended.synchronize()
-    return began.elapsed_time(ended) / 1000
-
-
 def seconds_of(function: Callable[[], object], job: Job, repeats: int = 3) -> float:
     """The median time of a call. `function` must have been called before, to warm it up."""
     if job.device == "cuda":
-        return median(_gpu_seconds(function) for _ in range(7 * repeats))
+        return gpu_seconds(function, 7 * repeats)
     return median(wall_seconds(function, job.device) for _ in range(1 if job.toy else repeats))
 
 

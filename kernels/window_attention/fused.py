@@ -61,7 +61,8 @@ def _launch(kernel: Any, tiles: str, softcap: float | None, q: Tensor, k: Tensor
         grid = (triton.cdiv(length, tile.queries) * heads, rows)
     sizes = (length, key_count - length, heads, groups, head_dim)
     blocks = (dot_block(head_dim), tile.queries, tile.keys)
-    options = {"num_warps": tile.warps, "num_stages": tile.stages}
+    # Unless it is given a limit of registers, ptxas picks a lower one in fp32, and spills to meet it.
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255 if q.itemsize > 2 else None}
     launch(kernel, grid, q, k, *tensors, *sizes, head_dim**-0.5, softcap, *blocks, **options)
 
 

@@ -2,8 +2,8 @@
 
     python tests/kernels/ahead_of_time.py 90
 
-The first argument is the GPU's architecture, here sm_90, and any others name the operations to take.
-The script prints one JSON object for each binary. It must run without TRITON_INTERPRET.
+The argument is the GPU's architecture, here sm_90, and the names of some recipes may follow. The script prints one
+JSON object for each binary. It must run without TRITON_INTERPRET.
 """
 
 import hashlib
@@ -27,36 +27,47 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from longcarry.configs.load import load_config, recipe_names
 from longcarry.kernels import checks
 from longcarry.kernels.backends import triton_kernels
-from longcarry.kernels.candidates import candidates
+from longcarry.kernels.common.fp8 import VALUES
+from longcarry.kernels.mlp import operators
+from longcarry.kernels.window_attention.fused import TILES, with_tiles
 
 TOOLS = os.environ | {"NVDISASM_PATH": str(Path(triton.knobs.nvidia.nvdisasm.path).parent)}
 INSTRUCTION_BYTES = 16
 
 
-def recipe_cases(with_fp8):
-    """A call of each operation at each recipe's shapes, in each precision."""
-    for recipe in recipe_names():
-        if "staged" in recipe:  # These take their shapes from a model on the hub.
-            continue
-        model = load_config(recipe, ["data.train=unused"]).model
-        for dtype, fp8 in [(torch.bfloat16, False), (torch.float32, False), *[(torch.bfloat16, True)] * with_fp8]:
-            yield from checks.cases(model, dtype, torch.device("cpu"), length=2, fp8=fp8)
+def recipe_models(recipes):
+    """The staged recipes are left out, since they take their shapes from a model on the hub."""
+    return [load_config(recipe, ["data.train=unused"]).model for recipe in recipes if "staged" not in recipe]
+
+
+def recipe_cases(models, with_fp8):
+    """A call of each operation but the MLP at each recipe's shapes, in each precision."""
+    for model in models:
+        narrow = model.model_copy(update={"intermediate_size": 16})
+        for dtype in (torch.bfloat16, torch.float32):
+            cases = checks.cases(narrow, dtype, torch.device("cpu"), length=2)
+            yield from (case for case in cases if case.operation != "mlp")
             # The size of the vocabulary is compiled into the loss's kernel, and the cases above have a small one.
-            x = torch.zeros(2, 16, dtype=dtype)
-            weight = torch.zeros(model.vocab_size, 16, dtype=dtype)
-            yield checks.Case("fp8_loss" if fp8 else "loss", (x, weight, torch.zeros(2, dtype=torch.int64), False))
+            head = (torch.zeros(2, 16, dtype=dtype), torch.zeros(model.vocab_size, 16, dtype=dtype))
+            for operation in ["loss", "fp8_loss"] if with_fp8 and dtype == torch.bfloat16 else ["loss"]:
+                yield checks.Case(operation, (*head, torch.zeros(2, dtype=torch.int64), False))
 
 
-def implementations(operation):
-    """Enough of them to launch each kernel with each of its tiles."""
-    if operation == "window_attention":
-        return [one for name, one in candidates(operation).items() if name.startswith("Triton")]
-    if operation.endswith("mlp"):
-        return [candidates(operation)[f"Triton, {size} and {size} tiles"] for size in ("large", "small")]
-    return [getattr(triton_kernels(), operation)]
+def launch_mlp_kernels(width, inner):
+    """They are called directly, since the products around them would take a CPU minutes."""
+    x, W_both, W_down = (
+        torch.empty(shape, dtype=torch.bfloat16) for shape in [(16, width), (2, inner, width), (width, inner)]
+    )
+    for tile in operators.FORWARD_TILES:
+        saved = operators.gate_and_hidden(x, W_both, None, x.dtype, tile)
+        in_fp8 = (torch.empty_like(tensor, dtype=VALUES) for tensor in (x, W_both))
+        operators.gate_and_hidden(*in_fp8, torch.empty(16, 1), x.dtype, tile)
+    for tile in operators.BACKWARD_TILES:
+        for unit in (None, torch.empty(())):
+            operators.gate_and_up_gradients(x, W_down, *saved, unit, tile)
 
 
-def launches(architecture, operations):
+def launches(architecture, models):
     """Run the real wrappers, forward and backward, and note each launch instead of making it."""
     noted = {}
 
@@ -79,21 +90,13 @@ def launches(architecture, operations):
         key = repr((kernel.__name__, signature, constants, options))
         noted[key] = (kernel, signature, constants, aligned, options)
 
-    taken = set()
-    on_hopper = {"return_value": architecture >= 90}
-    with (
-        mock.patch.object(JITFunction, "run", note),
-        mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", **on_hopper),
-        mock.patch("longcarry.kernels.mlp.fused.has_warp_groups", **on_hopper),
-        mock.patch.object(checks._Draws, "weight", lambda draws, *shape: torch.empty(shape, dtype=draws.dtype)),
-    ):
-        for case in recipe_cases(with_fp8=architecture >= 89):
-            kind = repr([case.operation, *((x.shape, x.dtype) if torch.is_tensor(x) else x for x in case.arguments)])
-            if kind in taken or (operations and case.operation not in operations):
-                continue
-            taken.add(kind)
-            for implementation in implementations(case.operation):
-                checks.results(triton_kernels()._replace(**{case.operation: implementation}), case)
+    on_hopper = mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", return_value=architecture >= 90)
+    with mock.patch.object(JITFunction, "run", note), on_hopper:
+        for case in recipe_cases(models, with_fp8=architecture >= 89):
+            for tiles in TILES if case.operation == "window_attention" else ["large"]:
+                checks.results(triton_kernels()._replace(window_attention=with_tiles(tiles)), case)
+        for model in models if architecture >= 90 else []:
+            launch_mlp_kernels(model.hidden_size, model.intermediate_size)
     return noted.values()
 
 
@@ -146,7 +149,8 @@ def resources(architecture, kernel, signature, constants, aligned, options):
         "loads": by_width(code, "LDG|LDGSTS"),
         "stores": by_width(code, "STG"),
         "bulk_copies": "UTMALDG" in code,
-        "serialised": "WARPGROUP.DEPBAR" in code and code.count("WARPGROUP.DEPBAR") >= code.count("GMMA"),
+        # When ptxas cannot keep a chain of Hopper's matrix instructions in flight, it waits after each of them.
+        "waits_for_each_product": "GMMA" in code and all("gsb0" in line for line in re.findall(r".*GMMA.*", code)),
         "loops": loop_sizes(code),
         "digest": digest(code),
     }
@@ -154,5 +158,5 @@ def resources(architecture, kernel, signature, constants, aligned, options):
 
 if __name__ == "__main__":
     architecture = int(sys.argv[1])
-    for launch in launches(architecture, sys.argv[2:]):
+    for launch in launches(architecture, recipe_models(sys.argv[2:] or recipe_names())):
         print(json.dumps(resources(architecture, *launch)), flush=True)
