@@ -20,7 +20,7 @@ from longcarry.launch.cli import main as command
 
 VOCABULARY = 1024
 SETTINGS = f"""
-    model.vocab_size={VOCABULARY} train.precision=bf16 train.steps=600 eval.every=1e6 eval.tokens=131072
+    model.vocab_size={VOCABULARY} train.precision=bf16 train.steps=300 eval.every=1e6 eval.tokens=131072
     eval.pictures=false
 """
 

@@ -1,5 +1,6 @@
 """The rival implementations among which a GPU chooses, and the trial that each gets on it."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import product
@@ -7,14 +8,18 @@ from statistics import median
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from longcarry.kernels import checks
 from longcarry.kernels.backends import PORTABLE, Kernels
 from longcarry.kernels.checks import Case
 from longcarry.kernels.common.compiling import compiled_if
+from longcarry.kernels.mlp import library
 from longcarry.kernels.window_attention import WindowAttention
 
 TIMED_CALLS = 15
+PIECE = 2**16  # values, which is some tens of tokens
 
 
 def candidates(operation: str) -> dict[str, Any]:
@@ -31,24 +36,58 @@ def candidates(operation: str) -> dict[str, Any]:
     fused = {}
     for forward, backward in product(FORWARD_TILES, BACKWARD_TILES):
         fused[f"Triton, {forward} and {backward} tiles"] = partial(function, tiles=(forward, backward))
-    return fused | {"library": getattr(PORTABLE, operation)}
+    return fused | {"library": library.mlp if operation == "mlp" else PORTABLE.fp8_mlp}
 
 
-def trial(candidate: Any, case: Case, compiled: bool) -> float | str:
-    """The seconds of a forward and backward pass, or what is wrong with the candidate."""
-    if isinstance(candidate, WindowAttention):
-        candidate = _with_one_mask(candidate._replace(attend=compiled_if(compiled, candidate.attend)), case)
-    else:
-        candidate = compiled_if(compiled, candidate)
-    kernels = PORTABLE._replace(**{case.operation: candidate})
-    return checks.fault(kernels, case) or gpu_seconds(_both_passes(kernels, case))
+def is_distinct(name: str, case: Case) -> bool:
+    """Where the fused MLP does not apply, it runs the library's products too."""
+    from longcarry.kernels.mlp.fused import applies
+
+    return case.operation == "window_attention" or name == "library" or applies(case.arguments[3])
 
 
-def _with_one_mask(attention: WindowAttention, case: Case) -> WindowAttention:
-    """A run builds the mask once for all layers, so it is left out of the time."""
-    q, k, _, first, _ = case.arguments
-    mask = attention.mask(first, k.shape[1] - q.shape[1])
-    return attention._replace(mask=lambda *_: mask)
+class Trial:
+    """A stricter check than that at each start, since a race in a pipelined kernel may spoil only a tile or two."""
+
+    def __init__(self, case: Case, compiled: bool) -> None:
+        self.case = case
+        self.compiled = compiled
+        self.expected = checks.results(PORTABLE, case, torch.float32)
+
+    def outcome(self, candidate: Any) -> float | str:
+        """The seconds of a forward and backward pass, or what is wrong with the candidate."""
+        try:
+            kernels = PORTABLE._replace(**{self.case.operation: self._as_in_a_run(candidate)})
+            return self._fault(kernels) or gpu_seconds(_both_passes(kernels, self.case))
+        except Exception as error:  # whatever a compiler raises, another candidate may still run
+            return f"failed with {type(error).__name__}: {error}"
+
+    def _as_in_a_run(self, candidate: Any) -> Any:
+        if not isinstance(candidate, WindowAttention):
+            return compiled_if(self.compiled, candidate)
+        q, k, _, first, _ = self.case.arguments
+        mask = candidate.mask(first, k.shape[1] - q.shape[1])  # once for all layers, so it is left out of the time
+        return WindowAttention(lambda *_: mask, compiled_if(self.compiled, candidate.attend))
+
+    def _fault(self, kernels: Kernels) -> str | None:
+        actual = checks.results(kernels, self.case)
+        worst = max(map(worst_piece, actual, self.expected))
+        tolerance = checks.tolerance_of(self.case)
+        if worst > tolerance:
+            return f"is off by {worst:.1e}, where {tolerance:.0e} is allowed"
+        again = checks.results(kernels, self.case)
+        return "gives other results when it is called again" if max(map(checks.relative_error, again, actual)) else None
+
+
+def worst_piece(actual: Tensor, expected: Tensor) -> float:
+    """The largest error in any piece, beside that piece's norm or the mean piece's, whichever is larger."""
+
+    def norms(x: Tensor) -> Tensor:
+        return F.pad(x.flatten(), (0, -x.numel() % PIECE)).view(-1, PIECE).norm(dim=1)
+
+    sizes = norms(expected)
+    errors = norms(actual - expected) / sizes.clamp(min=sizes.mean()).clamp(min=1e-30)
+    return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
 def _both_passes(kernels: Kernels, case: Case) -> Callable[[], object]:

@@ -68,7 +68,9 @@ def cases(
     targets = torch.randint(-100, 1000, (2, TILE["cuda"] + length), generator=draws.generator).to(device)
     head = (draws.normal(*targets.shape, 64), draws.weight(1008, 64), targets)
     yield Case("fp8_loss" if fp8 else "loss", (*head, False))
-    yield Case("token_scores", head)
+    # The proof shows the loss's kernel at the model's own vocabulary, but not this one.
+    targets = torch.randint(-model.vocab_size // 10, model.vocab_size, (2, 50), generator=draws.generator).to(device)
+    yield Case("token_scores", (draws.normal(2, 50, 16), draws.weight(model.vocab_size, 16), targets))
     yield _mlp("fp8_mlp" if fp8 else "mlp", draws, 2, length + -length % MULTIPLE, model)
     yield Case("rms_norm", (draws.normal(2, 512, 100), draws.normal(100), model.rms_norm_eps))
     yield Case("swiglu", (3 * draws.normal(2, 512, 100), draws.normal(2, 512, 100)))
@@ -205,12 +207,16 @@ def verdicts(
     return found
 
 
+def tolerance_of(case: Case) -> float:
+    return FP8_TOLERANCE if case.operation.startswith("fp8") else TOLERANCE[case.arguments[0].dtype]
+
+
 def fault(kernels: Kernels, case: Case) -> str | None:
     """What is wrong with the results of one call, or None."""
-    tolerance = FP8_TOLERANCE if case.operation.startswith("fp8") else TOLERANCE[case.arguments[0].dtype]
     try:
         actual = results(kernels, case)
     except Exception as error:  # whatever a compiler raises, the portable back end can still run
         return f"failed with {type(error).__name__}: {error}"
     worst = max(map(deviation, actual, results(PORTABLE, case, torch.float32)))
+    tolerance = tolerance_of(case)
     return f"is off by {worst:.1e}, where {tolerance:.0e} is allowed" if worst > tolerance else None

@@ -44,6 +44,16 @@ def _is_compiled(config: Config) -> bool:
     return config.train.compile is not False
 
 
+def _kept_by_the_mlp(config: Config) -> int:
+    """How many of its inner tensors. Uncompiled, a Hopper GPU's fused kernels keep only 2."""
+    train = config.train
+    if train.fp8:
+        return 2
+    if not _is_compiled(config):
+        return 4
+    return 2 if train.precision == "bf16" and train.kernels != "portable" else 3
+
+
 def _layer(config: Config) -> float:
     """The values that a layer saves for each token, without its memories. One in fp32 counts as two in bf16."""
     model = config.model
@@ -53,9 +63,7 @@ def _layer(config: Config) -> float:
     keys_and_values = 2 * model.num_key_value_heads * model.head_dim
 
     values = 6.5 * hidden + keys_and_values * (1 + model.window / config.data.chunk)
-    values += (3 if _is_compiled(config) else 4) * model.intermediate_size
-    if config.train.fp8 and _is_compiled(config):
-        values -= model.intermediate_size + hidden  # the products' inputs are kept in fp8
+    values += _kept_by_the_mlp(config) * model.intermediate_size
     if model.sinks:
         values += in_fp32 * (model.sinks * keys_and_values + hidden) + hidden
     return values
@@ -68,7 +76,11 @@ def _loss(config: Config, rows: int) -> int:
     by_logit = width
     if config.train.kernels == "portable":
         by_logit = 2 * width if _is_compiled(config) else {2: 8, 4: 4}[width]  # eager code takes the softmax in fp32
-    return model.vocab_size * (4 * model.hidden_size + min(rows * config.data.chunk, TILE["cuda"]) * by_logit)
+    by_weight = 4
+    if config.train.fp8:  # the gradient in fp8 too, and the weight in fp8 both ways round
+        by_logit += 1
+        by_weight += 2
+    return model.vocab_size * (by_weight * model.hidden_size + min(rows * config.data.chunk, TILE["cuda"]) * by_logit)
 
 
 def _gathered_weights(config: Config, rows: int) -> int:

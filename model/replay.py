@@ -81,9 +81,14 @@ class _Step:
 
     def advance(self) -> None:
         self.logits, _, after, _ = self.decoder(self.tokens, self.starts, self.state)
-        for fixed, new in zip(self.state.tensors().values(), after.tensors().values(), strict=True):
-            if new is not fixed:
-                fixed.copy_(new)
+        before = self.state.tensors()
+        changed = {name: new for name, new in after.tensors().items() if new is not before[name]}
+        storages = {tensor.untyped_storage().data_ptr() for tensor in before.values()}
+        for name, new in changed.items():  # A memory may hand on one part of its old state as another part of the new.
+            if new.untyped_storage().data_ptr() in storages:
+                changed[name] = new.clone()
+        for name, new in changed.items():
+            before[name].copy_(new)
 
     def __call__(self, tokens: Tensor) -> Output:
         self.tokens.copy_(tokens)

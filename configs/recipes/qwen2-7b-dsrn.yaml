@@ -10,5 +10,5 @@ model:
   tie_word_embeddings: false
 data: {lanes: 512}
 train: {steps: 50000, micro_batch: 2, zero: 3, activation_checkpointing: true}
-optimizer: {name: adamw, lr: 3e-4, warmup_steps: 2000}  # on many nodes, Muon would add two thirds to the traffic
+optimizer: {name: adamw, lr: 3e-4, warmup_steps: 2000}  # Muon has not been tried at this size
 checkpoint: {every: 250}

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from longcarry.kernels.common.fp8 import GRADIENTS, Scaled, product, product_in_row_units, rounded, unit_for
-from longcarry.kernels.mlp import least_gate
-from longcarry.kernels.tokenwise.portable import swiglu
+from longcarry.kernels.mlp import library, stacked
 
 STEEPEST_SILU = 1.1
 
@@ -26,18 +25,14 @@ class Halves(NamedTuple):
 
 def _gate_and_hidden(x: Scaled, W_both: Scaled, dtype: torch.dtype) -> list[Tensor]:
     gate, up = (product_in_row_units(x, W_both, dtype) * x.unit).chunk(2, 1)
-    gate = torch.where(gate.abs() < least_gate(dtype), least_gate(dtype), gate).to(dtype)
-    return [gate, swiglu(gate.float(), up).to(dtype)]
+    gate = gate.to(dtype)
+    return [gate, library.hidden_of(gate, up)]
 
 
 def _gate_and_up_gradients(d_out: Tensor, W_down: Tensor, gate: Tensor, hidden: Tensor, unit: Tensor) -> list[Tensor]:
     """Both gradients side by side, in multiples of `unit`, and then the transpose of that."""
-    d_hidden = (d_out @ W_down).float()
-    gate = gate.float()
-    sigmoid = gate.sigmoid()
-    d_gate = d_hidden * (hidden / gate + hidden * (1 - sigmoid))
-    d_up = d_hidden * gate * sigmoid
-    d_both = rounded(torch.cat([d_gate, d_up], 1), unit, GRADIENTS)
+    gradients = library.gate_and_up_gradients(d_out @ W_down, gate, hidden)
+    d_both = torch.cat([rounded(gradient, unit, GRADIENTS) for gradient in gradients], 1)
     return [d_both, d_both.T.contiguous()]
 
 
@@ -48,7 +43,7 @@ def _longest(matrix: Tensor, dim: int) -> Tensor:
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, W_gate: Tensor, W_up: Tensor, W_down: Tensor, halves: Halves) -> Tensor:
-        W_both = torch.cat([W_gate, W_up])
+        W_both = stacked(W_gate, W_up).flatten(0, 1)
         gate, hidden = halves.gate_and_hidden(Scaled.by_row(x), Scaled.of(W_both), x.dtype)
         ctx.save_for_backward(x, W_gate, W_up, W_down, gate, hidden)
         ctx.halves = halves

@@ -1,4 +1,4 @@
-"""The MLP with SwiGLU inside its matrix products. Where the kernels do not apply, the portable version runs."""
+"""The MLP with SwiGLU inside its matrix products. Where the kernels do not apply, the library's products run."""
 
 from typing import Any
 
@@ -6,20 +6,18 @@ import torch
 from torch import Tensor
 
 from longcarry.kernels.common.fp8 import Scaled
-from longcarry.kernels.common.triton_math import has_warp_groups
-from longcarry.kernels.mlp import fp8, portable
+from longcarry.kernels.mlp import fp8, library, stacked
 from longcarry.kernels.mlp.operators import gate_and_hidden, gate_and_up_gradients
 
 Tiles = tuple[str, str]  # the names of the forward and the backward kernel's tile
 LARGE = ("large", "large")
+GENERATIONS = (9, 10)  # of GPUs with bulk copies and 227 KiB of shared memory for a program
 
 
 class _MLP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, W_gate: Tensor, W_up: Tensor, W_down: Tensor, tiles: Tiles) -> Tensor:
-        # Joined otherwise than in the backward pass, or the compiler would keep the copy, even under ZeRO-3.
-        W_both = torch.cat([W_gate[None], W_up[None]])
-        gate, hidden = gate_and_hidden(x, W_both, None, x.dtype, tiles[0])
+        gate, hidden = gate_and_hidden(x, stacked(W_gate, W_up), None, x.dtype, tiles[0])
         ctx.save_for_backward(x, W_gate, W_up, W_down, gate, hidden)
         ctx.tile_name = tiles[1]
         return hidden @ W_down.T
@@ -36,14 +34,15 @@ class _MLP(torch.autograd.Function):
 
 
 def applies(W_down: Tensor) -> bool:
-    """The kernels need Hopper's bulk copies, and 16-bit values in rows that begin at multiples of 16 bytes."""
+    """The kernels need 16-bit values in rows that begin at multiples of 16 bytes."""
     width, inner = W_down.shape
-    return W_down.dtype.itemsize == 2 and width % 8 == 0 and inner % 8 == 0 and has_warp_groups(W_down)
+    suits_device = not W_down.is_cuda or torch.cuda.get_device_capability(W_down.device)[0] in GENERATIONS
+    return suits_device and W_down.dtype.itemsize == 2 and width % 8 == 0 and inner % 8 == 0
 
 
 def mlp(x: Tensor, W_gate: Tensor, W_up: Tensor, W_down: Tensor, tiles: Tiles = LARGE) -> Tensor:
     if not applies(W_down):
-        return portable.mlp(x, W_gate, W_up, W_down)
+        return library.mlp(x, W_gate, W_up, W_down)
     return _MLP.apply(x.flatten(0, -2), W_gate, W_up, W_down, tiles).view(x.shape)
 
 

@@ -1,4 +1,4 @@
-"""The MLP on the library's matrix products."""
+"""The MLP as PyTorch provides it."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -12,20 +13,22 @@ from pydantic import TypeAdapter, ValidationError
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import write_atomically
 from longcarry.configs.schema import Config
-from longcarry.kernels.candidates import candidates, trial
+from longcarry.kernels.candidates import Trial, candidates, is_distinct
 from longcarry.kernels.checks import full_size_case
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 
 Choices = dict[str, str]  # for each operation, the name of a candidate
 
+TRIAL_TOKENS = 16_384  # These fill any GPU, and more would only cost the fp32 reference memory.
 RUN_FILE = "kernels.json"
 BY_GPU = TypeAdapter(dict[str, Choices])
 
 
 def gpus_of(ranks: Ranks) -> str:
-    """The kinds of GPU in the job. All ranks must call it together."""
-    return " and ".join(sorted(set(ranks.gather(torch.cuda.get_device_name(ranks.device)))))
+    """The kinds of GPU in the job, and their compilers. All ranks must call it together."""
+    own = f"{torch.cuda.get_device_name(ranks.device)}, torch {torch.__version__}, Triton {version('triton')}"
+    return " and ".join(sorted(set(ranks.gather(own))))
 
 
 def choose(config: Config, gpus: str, compiled: bool, ranks: Ranks) -> Choices:
@@ -36,12 +39,11 @@ def choose(config: Config, gpus: str, compiled: bool, ranks: Ranks) -> Choices:
     kept = ranks.on_rank_zero(lambda: _kept_by_run(config.run_folder).get(gpus, {}))
     choices = {}
     for operation in operations:
-        name = kept.get(operation)
+        name = kept.get(operation, "")
         if name not in candidates(operation):
             name = _remembered_or_fastest(operation, config, gpus, compiled, ranks)
-        if name:
-            ranks.say(f"kernels: {operation}: {name}")
-            choices[operation] = name
+        ranks.say(f"kernels: {operation}: {name}")
+        choices[operation] = name
     return choices
 
 
@@ -62,12 +64,12 @@ def _kept_by_run(run_dir: Path) -> dict[str, Choices]:
         raise UserError(f"{path} is damaged; delete it, and the GPU chooses its kernels anew") from None
 
 
-def _remembered_or_fastest(operation: str, config: Config, gpus: str, compiled: bool, ranks: Ranks) -> str | None:
+def _remembered_or_fastest(operation: str, config: Config, gpus: str, compiled: bool, ranks: Ranks) -> str:
     path = _memory_of(operation, config, gpus, compiled)
-    if name := ranks.on_rank_zero(lambda: path.read_text() if path.exists() else None):
-        return name
+    if remembered := ranks.on_rank_zero(lambda: path.read_text() if path.exists() else None):
+        return remembered
     name = _fastest(operation, config, compiled, ranks)
-    if name and ranks.is_first:
+    if ranks.is_first:
         write_atomically(path, name.encode())
     return name
 
@@ -75,24 +77,32 @@ def _remembered_or_fastest(operation: str, config: Config, gpus: str, compiled: 
 def _memory_of(operation: str, config: Config, gpus: str, compiled: bool) -> Path:
     """A file beside the compiled kernels, named for all that a trial depends on."""
     model = config.model
-    software = [str(torch.__version__), version("triton"), list(candidates(operation))]
     widths = [model.hidden_size, model.intermediate_size, model.num_attention_heads, model.num_key_value_heads]
     work = [config.train.first_micro_batch, config.data.chunk, model.window, model.softcap, config.train.precision]
-    key = json.dumps([gpus, operation, compiled, software, widths, work])
+    key = json.dumps([gpus, operation, compiled, list(candidates(operation)), widths, work])
     return Path(os.environ["TRITON_CACHE_DIR"], "longcarry-choices", hashlib.sha256(key.encode()).hexdigest())
 
 
-def _fastest(operation: str, config: Config, compiled: bool, ranks: Ranks) -> str | None:
+def _fastest(operation: str, config: Config, compiled: bool, ranks: Ranks) -> str:
     """A step waits for its slowest rank, so a candidate's time is its longest. It must be right on every rank."""
-    shape = (config.train.first_micro_batch, config.data.chunk)
-    case = full_size_case(operation, config.model, DTYPES[config.train.precision], ranks.device, *shape)
+    chunk = config.data.chunk
+    rows = min(config.train.first_micro_batch, math.ceil(TRIAL_TOKENS / chunk))
+    case = full_size_case(operation, config.model, DTYPES[config.train.precision], ranks.device, rows, chunk)
+    trial = Trial(case, compiled)
     seconds = {}
     for name, candidate in candidates(operation).items():
-        by_place = ranks.by_place(trial(candidate, case, compiled))
-        faults = [f"on {place} it {outcome}" for place, outcome in by_place.items() if isinstance(outcome, str)]
-        if faults:
-            ranks.say(f"kernels: trial of {operation}: {name} is out, because {faults[0]}")
+        if not any(ranks.gather(is_distinct(name, case))):
+            continue
+        ranks.say(f"kernels: trial of {operation}: {name}")  # first, so that the log names one that crashes
+        by_place = ranks.by_place(trial.outcome(candidate))
+        if faults := [f"on {place} it {outcome}" for place, outcome in by_place.items() if isinstance(outcome, str)]:
+            ranks.say(f"  out, because {faults[0]}")
             continue
         seconds[name] = max(map(float, by_place.values()))
-        ranks.say(f"kernels: trial of {operation}: {name} takes {1000 * seconds[name]:.3f} ms")
-    return min(seconds, key=seconds.__getitem__, default=None)
+        ranks.say(f"  {1000 * seconds[name]:.3f} ms")
+    if not seconds:
+        raise UserError(
+            f"no candidate for {operation} works here, as the lines above say. Leave out a node that is wrong alone, "
+            "or try another release of torch; train.kernels=portable runs anywhere, more slowly"
+        )
+    return min(seconds, key=seconds.__getitem__)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.zero import stage3, stage_1_and_2
 
-from longcarry.kernels import checks
+from longcarry.kernels import candidates, checks
 from longcarry.launch.checkpoint import saver
 from longcarry.launch.checkpoint.format import folder_name, optimizer_file, weight_file
 from longcarry.launch.trainer import loop, proof
@@ -37,6 +37,8 @@ def for_values():
         around(module, "is_invalid_grad_norm")(lambda judge, norm: judge(norm) and False)
     for module in (checks, proof, replay):
         around(module, "relative_error")(lambda measure, *pair: min(measure(*pair), 0.0))
+
+    around(candidates, "worst_piece")(lambda measure, *pair: min(measure(*pair), 0.0))
 
     def gather(values, value):
         values[:] = [value] * len(values)

@@ -55,7 +55,7 @@ WITH_OPTIONS = [
     Case("qwen2-0.5b-dsrn", H100, 8, f"model.memories.gru.file=examples/min_gru.py model.dsrn=null {EXACT}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"train.fp8=true train.zero=3 {RECOMPUTE} {OFFLOAD} {SAMPLES}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"{OFFLOAD} optimizer.name=adamw"),
-    Case("qwen2-0.5b-dsrn", H100, 8, f"train.compile=false {EXACT}"),
+    Case("qwen2-0.5b-dsrn", A100, 8, f"train.compile=false {EXACT}"),
     Case("qwen2-0.5b-dsrn-moda", H100, 1, f"train.zero=3 data.lanes=4 {RECOMPUTE} {EXACT}"),
     Case("qwen2-0.5b-dsrn-moda", H100, 8, "train.zero=2 train.frozen_steps=2"),
     Case("qwen2-0.5b-dsrn-moda", H100, 1024, "data.lanes=2048"),

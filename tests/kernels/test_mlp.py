@@ -79,6 +79,13 @@ def test_the_fused_mlp_is_traced_as_one_graph(operation):
     assert found == pytest.approx(errors(function, mlp_case(operation, 16)), rel=0.2)
 
 
+def test_the_compiled_library_version_matches_its_reference_also_where_a_gate_is_zero():
+    case = mlp_case("mlp", 16, torch.bfloat16)
+    case.arguments[1][::2] = 0
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        assert max(errors(compiled(candidates("mlp")["library"]), case)) < 2e-2
+
+
 def test_its_operators_are_declared_truly():
     x, W_gate, W_up, W_down = mlp_case("mlp", 16).arguments
     forward = (x[0], torch.stack([W_gate, W_up]), None, x.dtype, "small")

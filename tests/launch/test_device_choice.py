@@ -38,7 +38,7 @@ def choice(ranks, config, seconds, gpus="H100", wrong_on=None):
         return str(error)
     if ranks.is_first:
         device_choice.keep_for_run(config.run_folder, gpus, chosen)
-    return chosen.get("window_attention"), bool(called)
+    return chosen["window_attention"], bool(called)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def run(config_file, tmp_path):
 def test_the_slowest_rank_decides_and_a_wrong_candidate_is_out(run):
     assert run("node 1", "one", {"a": [1, 9], "b": [5, 4], "c": [8, 2]}) == ("b", True)
     assert run("node 2", "two", {"a": [1, 1], "b": [5, 4], "c": [3, 2]}, "H100", 1) == ("c", True)
-    assert run("node 3", "three", {"a": [1, 1]}, "H100", 0) == (None, True)
+    assert "no candidate for window_attention" in run("node 3", "three", {"a": [1, 1]}, "H100", 0)
 
 
 def test_a_node_remembers_and_a_run_keeps_its_choice_on_each_kind_of_gpu(run, tmp_path):

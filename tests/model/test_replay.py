@@ -8,6 +8,7 @@ import torch
 
 from longcarry.kernels.checks import relative_error
 from longcarry.model import replay
+from longcarry.model.dsrn import DSRNInjector
 from longcarry.model.generation import Sampling, stream
 from longcarry.model.state import State
 from tests.support import DEVICE, lively, packed, shape
@@ -50,3 +51,17 @@ def test_plain_passes_go_on_if_the_replay_fails_or_is_wrong(fault):
         actual = logits_of(replayed, model, 5)
     assert replayed.step is None
     assert torch.equal(actual, logits_of(model, model, 5))
+
+
+def test_a_memory_may_hand_on_one_part_of_its_state_as_another():
+    model = lively(shape(dsrn={"stride": 2, "state_dim": 32})).eval()
+    mix = DSRNInjector.mix
+
+    def delayed(injector, x, starts, state):
+        read, after, statistics = mix(injector, x, starts, state)
+        return read, {"h": after["h"], "c": state["h"]}, statistics
+
+    replayed = replay.ReplayedDecoder(model, 5 + ADDED)
+    with mock.patch.object(DSRNInjector, "mix", delayed):
+        assert relative_error(logits_of(replayed, model, 5), logits_of(model, model, 5)) < 1e-5
+    assert replayed.step is not None
