@@ -46,7 +46,7 @@ lint: setup
 	PYTHONPATH="$(CURDIR)/.mypy_cache/root" "$(BIN)/lint-imports" --no-cache --no-logo
 	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
 
-test: lint .venv/fp8
+test: lint
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
 
 # A part of each package's tests, for under two minutes on two cores. It has the four guarantees, the golden values, the
