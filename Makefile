@@ -30,7 +30,7 @@ endef
 $(CUDA_ENV)/installed: requirements.txt pyproject.toml | setup
 	$(call install,$(CUDA_ENV),$(CUDA_TORCH),$(CUDA_PYTHON))
 
-# Off the path: transformers would import it, with its warnings, for every command.
+# For the rival's fp8. Off the path: transformers would import it, with its warnings, for every command.
 .venv/fp8: | setup
 	"$(BIN)/pip" install --quiet --no-deps --target $@ $(TORCHAO)
 
@@ -65,9 +65,7 @@ test-quick: setup
 	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 4 --dist loadfile -k "$(QUICK_FILTER)" $(QUICK)
 
 # The CUDA path, on a machine without a GPU. ARGS go to pytest: make cuda-check ARGS="-k 7b"
-# Another Python installed torchao, and this one would otherwise warn of its syntax in every run.
-cuda-check: $(CUDA_ENV)/installed .venv/fp8
-	"$(CUDA_ENV)/bin/python" -W ignore -m compileall -q .venv/fp8
+cuda-check: $(CUDA_ENV)/installed
 	"$(CUDA_ENV)/bin/pytest" --quiet --numprocesses auto --maxprocesses 4 --maxschedchunk 1 tests/cuda $(ARGS)
 
 # make bench ARGS=--help lists the parts, and make bench ARGS="calculated --help" the cases for the null GPU.

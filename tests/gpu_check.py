@@ -170,6 +170,8 @@ def main():
         scratch = Path(folder)
         use_checkout_and_wheels(scratch / "site")
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "2")  # By default each process would use every core.
+        # Kernels are timed here on a busy GPU, and the node must not remember that choice.
+        os.environ["TRITON_CACHE_DIR"] = str(scratch / "triton")
         workers = min(12, max(1, len(os.sched_getaffinity(0)) - 3))  # The training runs need the other cores.
         tests = pool.submit(run_tests, scratch, deadline, workers)
         replay = pool.submit(run_replay, scratch, deadline)

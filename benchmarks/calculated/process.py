@@ -27,6 +27,8 @@ def price_of(name: str, overrides: Sequence[str] = ()) -> Price:
         result = Path(scratch, "price")
         command = [sys.executable, "-m", "benchmarks.calculated.rank", result, name, *overrides]
         variables = environment(H100, CASES[name].ranks)
+        if not CASES[name].is_ours:
+            variables["PYTHONPATH"] += f":{ROOT}/.venv/fp8"  # for torchao
         try:
             subprocess.check_output(command, stderr=subprocess.STDOUT, cwd=ROOT, env=variables, timeout=HANG_SECONDS)
         except subprocess.CalledProcessError as error:

@@ -93,7 +93,7 @@ def environment(card, ranks):
         "PYTHONFAULTHANDLER": "1",
         "RANK": "0",
         "WORLD_SIZE": str(ranks),
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / ".venv/fp8")]),
+        "PYTHONPATH": str(ROOT),
     }
 
 

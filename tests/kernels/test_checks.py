@@ -63,3 +63,10 @@ def test_a_kernel_that_goes_wrong_once_its_pipeline_wraps_is_found():
 @pytest.mark.parametrize("recipe", ["tiny", "small", "wyrm", "qwen2-0.5b-dsrn-moda", "qwen2-7b-dsrn"])
 def test_the_triton_kernels_pass_at_each_recipes_sizes(recipe, dtype):
     assert faults(BACKENDS["triton"], load_config(recipe, ["data.train=unused"]).model, dtype, 8192) == {}
+
+
+@pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() < (8, 9), reason="it needs a GPU with fp8")
+@pytest.mark.parametrize("recipe", ["qwen2-0.5b-dsrn", "qwen2-7b-dsrn"])
+def test_the_fp8_kernels_pass_at_each_recipes_sizes(recipe):
+    model = load_config(recipe, ["data.train=unused"]).model
+    assert not any(verdicts(BACKENDS["triton"], model, torch.bfloat16, DEVICE, 8192, fp8=True).values())
