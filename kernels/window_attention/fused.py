@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from longcarry.kernels.common.triton_math import dot_block, launch
+from longcarry.kernels.common.triton_math import dot_block, has_warp_groups, launch
 from longcarry.kernels.window_attention import WindowAttention
 from longcarry.kernels.window_attention.triton_kernels import (
     window_forward,
@@ -38,17 +38,18 @@ INTERPRETED = Tile(128, 64, 4, 1)  # The interpreter's time goes by the number o
 
 
 def _tile(kernel: Any, q: Tensor, name: str) -> Tile:
-    """Wider heads and fp32 take smaller tiles, which is what fits in registers."""
+    """Wider heads, fp32 and GPUs before Hopper take smaller tiles, which is what fits in registers."""
     if triton.knobs.runtime.interpret:
         return INTERPRETED
     if q.itemsize > 2:
         return Tile(16, 16, 8, 1)
     tile = TILES[name][KERNELS.index(kernel)]
-    if q.shape[3] <= 64:
-        return tile
-    if kernel is window_key_value_gradients:
-        return Tile(32, 128, 8, 2)
-    return tile._replace(keys=32, stages=2)
+    is_wide = q.shape[3] > 64
+    if kernel is not window_key_value_gradients:
+        return tile._replace(keys=32, stages=2) if is_wide else tile
+    if is_wide:
+        return Tile(32, 128 if has_warp_groups(q) else 64, 8, 2)
+    return tile if has_warp_groups(q) else tile._replace(queries=32)
 
 
 def _launch(kernel: Any, tiles: str, softcap: float | None, q: Tensor, k: Tensor, *tensors: Tensor) -> None:
@@ -61,8 +62,9 @@ def _launch(kernel: Any, tiles: str, softcap: float | None, q: Tensor, k: Tensor
         grid = (triton.cdiv(length, tile.queries) * heads, rows)
     sizes = (length, key_count - length, heads, groups, head_dim)
     blocks = (dot_block(head_dim), tile.queries, tile.keys)
-    # Unless it is given a limit of registers, ptxas picks a lower one in fp32, and spills to meet it.
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": 255 if q.itemsize > 2 else None}
+    # Unless it is given a limit of registers, ptxas may pick a lower one, and spill to meet it.
+    registers = None if q.itemsize == 2 and has_warp_groups(q) else 255
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": registers}
     launch(kernel, grid, q, k, *tensors, *sizes, head_dim**-0.5, softcap, *blocks, **options)
 
 

@@ -90,8 +90,11 @@ def launches(architecture, models):
         key = repr((kernel.__name__, signature, constants, options))
         noted[key] = (kernel, signature, constants, aligned, options)
 
-    on_hopper = mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", return_value=architecture >= 90)
-    with mock.patch.object(JITFunction, "run", note), on_hopper:
+    with (
+        mock.patch.object(JITFunction, "run", note),
+        mock.patch("longcarry.kernels.linear_attention.fused.has_warp_groups", return_value=architecture >= 90),
+        mock.patch("longcarry.kernels.window_attention.fused.has_warp_groups", return_value=architecture >= 90),
+    ):
         for case in recipe_cases(models, with_fp8=architecture >= 89):
             for tiles in TILES if case.operation == "window_attention" else ["large"]:
                 checks.results(triton_kernels()._replace(window_attention=with_tiles(tiles)), case)
