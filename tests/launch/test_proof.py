@@ -116,10 +116,10 @@ def train_under_a_compiler_that_miscompiles(arguments):
     from longcarry.launch.cli import main
     from longcarry.model import block
 
-    def miscompiled(compute):
+    def miscompiled(is_compiled, compute):
         return lambda module, x, *rest: compute(module, with_gradient_times(0.9, x), *rest)
 
-    with mock.patch.object(block, "compiled", miscompiled), torch.compiler.set_stance("force_eager"):
+    with mock.patch.object(block, "compiled_if", miscompiled), torch.compiler.set_stance("force_eager"):
         main(["train", *arguments])
 
 

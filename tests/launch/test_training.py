@@ -71,7 +71,7 @@ def test_the_trainer_steps_through_the_triton_kernels_as_through_the_portable_on
         2, _train_counting_launches, [str(config_file), f"run_dir={tmp_path}", "train.kernels=triton", *options]
     )
     assert not job.failed, job.output
-    assert "kernels: Triton, checked" in job.output and len(job.results[0]) == 11
+    assert "kernels: Triton, checked" in job.output and len(job.results[0]) == 14
     portable = train(config_file, tmp_path / "portable", *options)
     assert column(metrics(tmp_path), "loss", "grad_norm") == pytest.approx(column(portable, "loss", "grad_norm"), 1e-5)
 

@@ -56,7 +56,8 @@ def test_layers_compile_whole_and_once_however_the_documents_vary(backend):
     # Inductor takes a minute on a CPU, and test_layouts.py runs it on the portable kernels.
     with torch.compiler.set_stance(force_backend="aot_eager" if backend == "portable" and not ON_GPU else None):
         results = [two_chunks(compiled, lengths) for lengths in ([24], [3, 1, 14, 6])]
-    graphs = 5 if backend == "portable" else 4  # layers with no, one and many sources; the injector; the portable loss
+    # Layers with no, one and many sources; the norm of a source; the injector; the portable loss.
+    graphs = 6 if backend == "portable" else 5
     assert counters["stats"]["unique_graphs"] == graphs
     assert not counters["graph_break"]
     assert max(map(relative_error, results[1], two_chunks(eager, [3, 1, 14, 6]))) < 1e-5
