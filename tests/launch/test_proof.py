@@ -117,6 +117,8 @@ def train_under_a_compiler_that_miscompiles(arguments):
     from longcarry.model import block
 
     def miscompiled(is_compiled, compute):
+        if not is_compiled:
+            return compute
         return lambda module, x, *rest: compute(module, with_gradient_times(0.9, x), *rest)
 
     with mock.patch.object(block, "compiled_if", miscompiled), torch.compiler.set_stance("force_eager"):
