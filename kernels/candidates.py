@@ -72,9 +72,8 @@ class Trial:
     def _fault(self, kernels: Kernels) -> str | None:
         actual = checks.results(kernels, self.case)
         worst = max(map(worst_piece, actual, self.expected))
-        tolerance = checks.tolerance_of(self.case)
-        if worst > tolerance:
-            return f"is off by {worst:.1e}, where {tolerance:.0e} is allowed"
+        if too_large := checks.excess(worst, self.case):
+            return too_large
         again = checks.results(kernels, self.case)
         return "gives other results when it is called again" if max(map(checks.relative_error, again, actual)) else None
 

@@ -207,8 +207,10 @@ def verdicts(
     return found
 
 
-def tolerance_of(case: Case) -> float:
-    return FP8_TOLERANCE if case.operation.startswith("fp8") else TOLERANCE[case.arguments[0].dtype]
+def excess(error: float, case: Case) -> str | None:
+    """What to say of an error that is too large for this case, or None."""
+    tolerance = FP8_TOLERANCE if case.operation.startswith("fp8") else TOLERANCE[case.arguments[0].dtype]
+    return f"is off by {error:.1e}, where {tolerance:.0e} is allowed" if error > tolerance else None
 
 
 def fault(kernels: Kernels, case: Case) -> str | None:
@@ -218,5 +220,4 @@ def fault(kernels: Kernels, case: Case) -> str | None:
     except Exception as error:  # whatever a compiler raises, the portable back end can still run
         return f"failed with {type(error).__name__}: {error}"
     worst = max(map(deviation, actual, results(PORTABLE, case, torch.float32)))
-    tolerance = tolerance_of(case)
-    return f"is off by {worst:.1e}, where {tolerance:.0e} is allowed" if worst > tolerance else None
+    return excess(worst, case)

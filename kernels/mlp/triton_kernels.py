@@ -1,4 +1,4 @@
-"""The two matrix products of the MLP that have SwiGLU in their epilogues. fused.py launches them.
+"""The two matrix products of the MLP that have SwiGLU in their epilogues. operators.py launches them.
 
 Each multiplies N tokens of width D into a result of width INNER. A program takes one tile of the result after another.
 The tensors come as descriptors, which read zeros and drop writes beyond their edges.
