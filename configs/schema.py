@@ -165,7 +165,11 @@ class TrainConfig(Section):
     micro_batch: PositiveInt | Literal["auto"] = 1
     memory_gib: PositiveFloat | None = None
     carry: Literal["detached", "exact", "none"] = "detached"
-    zero: Annotated[int, Field(ge=1, le=3)] = 1
+    zero: Annotated[int, Field(ge=1, le=3)] | Literal["auto"] = "auto"
+    context_parallel: PositiveInt | None = None
+    hpz: PositiveInt | None = None
+    keep_weights: bool | None = None
+    offload_state: bool | None = None
     offload_optimizer: bool = False
     precision: Literal["bf16", "fp32"] = "bf16"
     fp8: bool = False
@@ -184,13 +188,19 @@ class TrainConfig(Section):
         """The size from which `auto` grows."""
         return 1 if self.micro_batch == "auto" else self.micro_batch
 
-    @field_validator("micro_batch", mode="wrap")
+    @property
+    def zero_stage(self) -> int:
+        """`auto` is 1 until a job has chosen a stage for its devices."""
+        return 1 if self.zero == "auto" else self.zero
+
+    @field_validator("micro_batch", "zero", mode="wrap")
     @classmethod
-    def _one_message(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    def _one_message(cls, value: object, validate: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
         try:
             return validate(value)
         except ValidationError:
-            raise ValueError(f"use auto or a whole number above 0, not {value!r}") from None
+            numbers = "1, 2 or 3" if info.field_name == "zero" else "a whole number above 0"
+            raise ValueError(f"use auto or {numbers}, not {value!r}") from None
 
 
 class OptimizerConfig(Section):

@@ -85,7 +85,7 @@ def _loss(config: Config, rows: int) -> int:
 
 def _gathered_weights(config: Config, rows: int) -> int:
     """Bytes under ZeRO-3: the head, and what is fetched ahead."""
-    if config.train.zero < 3:
+    if config.train.zero_stage < 3:
         return 0
     limits = deepspeed_config(config, rows)["zero_optimization"]
     head = config.model.vocab_size * config.model.hidden_size

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from longcarry.configs.schema import Config
-from longcarry.data.loader.layout import Layout, assign_lanes
+from longcarry.data.loader.layout import Layout, layout_of
 from longcarry.data.loader.mixture import Mixture
 from longcarry.data.loader.repeats import repeats, tokens_by_lane
 from longcarry.launch.activations import activations
@@ -33,7 +33,7 @@ def summary(config: Config, layout: Layout, ranks: int, device: str, mixture: Mi
         )
     return (
         f"parameters: {', '.join(f'{part} {count:,}' for part, count in counts.items())}; {counts.total():,} in all\n"
-        f"ranks: {ranks} on {device}, ZeRO-{train.zero}, {train.precision}; "
+        f"ranks: {ranks} on {device}, ZeRO-{train.zero_stage}, {train.precision}; "
         f"each runs {len(layout.groups) * data.chunks_per_step} passes of [{layout.rows}, {data.chunk}] tokens a step\n"
         f"data: {data.tokens_per_step:,} tokens a step in {data.lanes} lanes; {train.steps:,} steps are "
         f"{tokens:,} tokens{sources}"
@@ -49,7 +49,7 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
     in_host_memory = train.offload_optimizer
     bucket = 4 * deepspeed_config(config, layout.rows)["zero_optimization"]["reduce_bucket_size"]
     # Two moments and an fp32 master weight, but ZeRO-3 in fp32 needs no master copy.
-    optimizer_width = 8 if train.precision == "fp32" and train.zero == 3 else 12
+    optimizer_width = 8 if train.precision == "fp32" and train.zero_stage == 3 else 12
     optimizer = count * optimizer_width - 4 * _under_muon(config, shapes)  # Muon has one moment
     gradients = {
         1: 4 * count if sums_locally(config) else 4 * count + bucket,
@@ -57,8 +57,8 @@ def memory(config: Config, shapes: Shapes, ranks: int) -> dict[str, float]:
         3: 4 * count / ranks + bucket,
     }
     return {
-        "parameters": count * width / (ranks if train.zero == 3 else 1),
-        "gradients": gradients[train.zero],
+        "parameters": count * width / (ranks if train.zero_stage == 3 else 1),
+        "gradients": gradients[train.zero_stage],
         "optimizer": 0 if in_host_memory else optimizer / ranks,
         "carried state": carried_state(config, layout),
     }
@@ -74,7 +74,7 @@ def working_memory(config: Config, shapes: Shapes, ranks: int) -> float:
     """Bytes that a step takes beyond `memory`: in a pass, or while ZeRO-1 sums the gradients, whichever is more."""
     rows = _layout(config, ranks).rows
     in_a_pass = activations(config, rows) + rows * _lane_size(config)  # with the state that it leaves
-    sums_a_copy = config.train.zero == 1 and not config.train.offload_optimizer and not sums_locally(config)
+    sums_a_copy = config.train.zero_stage == 1 and not config.train.offload_optimizer and not sums_locally(config)
     return max(in_a_pass, 4 * _count(shapes) if sums_a_copy else 0)
 
 
@@ -91,7 +91,7 @@ def traffic(config: Config, shapes: Shapes, ranks: int) -> float:
     by_stage = {1: reduction + width, 2: 8 * passes + width, 3: 4 * passes + width * gathers}
     # A rank's share of Muon's matrices goes to their owners and back. Under ZeRO 1 and 2, most of it stays where it is.
     for_muon = _under_muon(config, shapes) * 2 * width / ranks
-    return (_count(shapes) * by_stage[train.zero] + for_muon) * (ranks - 1) / ranks
+    return (_count(shapes) * by_stage[train.zero_stage] + for_muon) * (ranks - 1) / ranks
 
 
 def checkpoint_size(config: Config, shapes: Shapes) -> float:
@@ -100,7 +100,7 @@ def checkpoint_size(config: Config, shapes: Shapes) -> float:
 
 
 def _layout(config: Config, ranks: int) -> Layout:
-    return assign_lanes(config.data.lanes, config.train.first_micro_batch, 0, ranks)
+    return layout_of(config, 0, ranks)
 
 
 def _lane_size(config: Config) -> int:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from longcarry.data.loader.layout import assign_lanes
+from longcarry.data.loader.layout import layout_of
 from longcarry.launch.arguments import add_amend, add_config, add_trust_code, positive, read_config
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = read_config(options.config, options.overrides, options.trust_code)
     config.model.require_code_has_run()
-    layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, 0, options.gpus)
+    layout = layout_of(config, 0, options.gpus)
 
     from longcarry.launch.checking import check
 

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from longcarry.data.loader.layout import assign_lanes
+from longcarry.data.loader.layout import layout_of
 from longcarry.launch.arguments import add_amend, add_config, add_local_rank, add_trust_code, read_config
 from longcarry.launch.runtime.environment import prepare_environment, quieten_deepspeed
 from longcarry.launch.runtime.watchdog import Watchdog
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> None:
     config = read_config(options.config, options.overrides, options.trust_code)
     config.model.require_code_has_run()
     watchdog = Watchdog(rank, config.train.hang_minutes)
-    assign_lanes(config.data.lanes, config.train.first_micro_batch, rank, ranks)  # refuse now, before the slow imports
+    layout_of(config, rank, ranks)  # refuse now, before the slow imports
 
     if not config.log.deepspeed:
         quieten_deepspeed()

@@ -70,7 +70,7 @@ class Engine:
         self._frozen_weights: dict[str, Tensor] = {}
 
         settings = deepspeed_config(config, rows)
-        is_zero_3 = config.train.zero == 3
+        is_zero_3 = config.train.zero_stage == 3
         self._has_one_stream = is_zero_3 and not settings["zero_optimization"]["overlap_comm"]
         with deepspeed.zero.Init(config_dict_or_path=settings) if is_zero_3 else nullcontext():
             self.model = Decoder(config.model, execution)
@@ -209,7 +209,7 @@ class Engine:
         weight = self.parameters[name]
         if not weight.requires_grad:
             self._put_frozen(name, value)
-        elif self.config.train.zero == 3:
+        elif self.config.train.zero_stage == 3:
             self._put_partition(weight, slot, value)
         elif slot == "weight":
             zero.safe_set_full_fp32_param(weight, value)

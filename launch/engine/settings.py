@@ -12,14 +12,14 @@ MAX_BUCKET = 100_000_000
 def sums_locally(config: Config) -> bool:
     """Whether DeepSpeed takes its bf16 optimizer, under which ranks exchange nothing until the step's end."""
     train = config.train
-    return train.zero == 1 and train.precision == "bf16" and not train.offload_optimizer
+    return train.zero_stage == 1 and train.precision == "bf16" and not train.offload_optimizer
 
 
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     layer = 16 * config.model.hidden_size**2  # roughly the parameters of one layer
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
-    partitioning: dict[str, Any] = {"stage": config.train.zero, "reduce_bucket_size": bucket, "overlap_comm": False}
-    if config.train.zero == 3:
+    partitioning: dict[str, Any] = {"stage": config.train.zero_stage, "reduce_bucket_size": bucket, "overlap_comm": False}
+    if config.train.zero_stage == 3:
         partitioning |= {
             "memory_efficient_linear": False,  # it replaces F.linear with a function that torch 2.11 cannot compile
             "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway

@@ -66,7 +66,7 @@ class Optimizer(torch.optim.Optimizer):
     ) -> None:
         """Each of `spacers` is laid behind the parameter that it is named for."""
         self.config = config.optimizer
-        self._zero = config.train.zero
+        self._zero = config.train.zero_stage
         self._precision = DTYPES[config.train.precision]
         self._ranks = ranks
         members = defaultdict(list)

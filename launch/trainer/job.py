@@ -6,7 +6,7 @@ from pathlib import Path
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
-from longcarry.data.loader.layout import Layout, assign_lanes
+from longcarry.data.loader.layout import Layout, layout_of
 from longcarry.data.tokenizer import Tokenizer
 from longcarry.launch.checkpoint.divergence import Streak
 from longcarry.launch.checkpoint.format import Checkpoint, folder_name
@@ -147,7 +147,7 @@ def _lock_run_folder(run_dir: Path, ranks: Ranks, resources: ExitStack) -> None:
 
 
 def _build_engine(config: Config, execution: Execution, ranks: Ranks, frozen: bool) -> tuple[Engine, Layout]:
-    layout = assign_lanes(config.data.lanes, config.train.first_micro_batch, ranks.rank, ranks.size)
+    layout = layout_of(config, ranks.rank, ranks.size)
     if config.train.micro_batch == "auto":
         with closing(Engine(config, execution, layout.rows, ranks, frozen)) as trial:
             layout = largest_layout(trial)

@@ -125,7 +125,7 @@ class Trial:
         self._shallow = shallow(config.model)
         self.model = assemble(self._shallow, self._random_weight, execution)
         self._quieten_the_stream()
-        if config.train.zero == 3 and not is_reference:
+        if config.train.zero_stage == 3 and not is_reference:
             resemble_zero_3(self.model)  # or training would compile anew, and need not get the code that was proved
         claims = claims_of(self._shallow)
         for name, weight in self.model.named_parameters():
