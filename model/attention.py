@@ -37,7 +37,8 @@ class Attention(nn.Module):
         out, cache = cache.attend(heads, positions, self.softmax)
         statistics: Statistics = {}
         if self.moda is not None:
-            out, sums, statistics = self.moda(out, heads, projected[3:], positions.resets, sums, earlier)
+            gates = projected[3:]
+            out, sums, statistics = self.moda(out, heads, gates, positions.resets, sums, earlier, positions.ring)
         return self.o_proj(out.flatten(2)), cache, sums, statistics
 
     def _projections(self, x: Tensor) -> list[Tensor]:

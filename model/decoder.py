@@ -14,7 +14,8 @@ from longcarry.model.head import Head, Predict, Prediction, logits_or_loss
 from longcarry.model.layer import Layer, Norm
 from longcarry.model.memories import injected_memories_of
 from longcarry.model.moda import SUMS
-from longcarry.model.positions import Positions, locate
+from longcarry.model.positions import Positions, locate, relay_position
+from longcarry.model.ring import Ring
 from longcarry.model.state import LayerState, State
 
 
@@ -70,16 +71,18 @@ class Decoder(nn.Module):
         targets: Tensor | None = None,
         predict: Predict | None = logits_or_loss,
         resets: Tensor | None = None,
+        ring: Ring | None = None,
     ) -> Output:
         """One chunk. `tokens`, `starts`, `targets` and `resets` are [B, T], and a negative target is masked.
 
         `predict` is one of the functions in `model.head`, or None where only the state is wanted.
         The memories clear their state at `resets`, which are the `starts` unless they are given.
+        In a `ring`, the tokens are this rank's piece of a round, and only the first rank's state counts.
         """
         x = self.embed_tokens(tokens)
         if self.training and torch.is_grad_enabled():
             x.requires_grad_()  # even under a frozen embedding, since by x's gradient ZeRO-3 knows that a block is done
-        positions = locate(starts, state.position, self.config, self.execution.kernels, x.dtype)
+        positions, next_position = self._locate(starts, state.position, x.dtype, ring)
         if resets is not None:
             positions = positions._replace(resets=resets)
 
@@ -97,11 +100,23 @@ class Decoder(nn.Module):
             if index < kept_outputs:
                 store(outputs[index].data, x.detach(), self.config.rms_norm_eps)
             next_layers.append(layer_state)
-        next_state = State(positions.position[:, -1] + 1, tuple(next_layers))
+        next_state = State(next_position, tuple(next_layers))
         statistics["attended_keys"] = (positions.position + 1).clamp(max=self.config.window).float().mean(1)
 
         prediction = self.lm_head(self.norm(x), targets, predict) if predict else Prediction()
         return Output(prediction.logits, prediction.loss, next_state, statistics)
+
+    def _locate(
+        self, starts: Tensor, carried: Tensor, dtype: torch.dtype, ring: Ring | None
+    ) -> tuple[Positions, Tensor]:
+        """The chunk's positions, and the count of tokens to carry on."""
+        kernels = self.execution.kernels
+        if ring is None:
+            positions = locate(starts, carried, self.config, kernels, dtype)
+            return positions, positions.position[:, -1] + 1
+        relayed = relay_position(ring, starts, carried)
+        positions = locate(starts, relayed.entering, self.config, kernels, dtype)
+        return positions._replace(ring=ring), relayed.carried
 
     def _layer(
         self,
@@ -127,7 +142,8 @@ class Decoder(nn.Module):
             if index not in memory.layers():
                 continue
             before = {name: memories[memory.state_key(name)] for name in memory.state_shapes()}
-            x, after, measured = self.injectors[memory.injector_key(index)](x, positions.resets, before)
+            injector = self.injectors[memory.injector_key(index)]
+            x, after, measured = injector(x, positions.resets, before, positions.ring)
             memories |= {memory.state_key(name): tensor for name, tensor in after.items()}
             statistics |= _labelled(measured, memory.name, index)
         return x, LayerState.of(state.cache, memories)

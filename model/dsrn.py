@@ -22,6 +22,7 @@ from longcarry.model.memory import (
     verdict,
 )
 from longcarry.model.projection import project
+from longcarry.model.ring import Ring, scan_in
 
 MAX_SQUARED_ERROR = 10.0
 NORM_EPS = 1e-6
@@ -46,17 +47,19 @@ class DSRNInjector(Injector):
         self.W_read = parameter(width, state_dim)
 
     @override
-    def mix(self, x: Tensor, starts: Tensor, state: MemoryState) -> tuple[Tensor, MemoryState, Statistics]:
+    def mix(
+        self, x: Tensor, starts: Tensor, state: MemoryState, ring: Ring | None = None
+    ) -> tuple[Tensor, MemoryState, Statistics]:
         kernels = self.execution.kernels
         accum_dtype = state["h"].dtype
 
         # The fast state.
         n = kernels.rms_norm(x, self.norm, NORM_EPS)
         z_and_r = project(n, [(self.W_z, None), (self.W_r, self.b_r)])
-        h, h_last = kernels.gated_scan(z_and_r, self.b_z.to(accum_dtype), starts, state["h"], None, None)
+        h, fast = scan_in(ring, kernels.gated_scan, z_and_r, self.b_z.to(accum_dtype), starts, state["h"])
 
         # The surprise: how badly the fast state predicted this token.
-        h_before = torch.cat([state["h"][:, None].to(h.dtype), h[:, :-1]], 1)
+        h_before = torch.cat([fast.entering[:, None].to(h.dtype), h[:, :-1]], 1)
         h_before = h_before.masked_fill(starts[..., None], 0)
         error = x.to(accum_dtype) - F.linear(h_before, self.W_p)
         e = error.square().clamp(max=MAX_SQUARED_ERROR).mean(-1)
@@ -65,10 +68,10 @@ class DSRNInjector(Injector):
         g_and_m = project(h, [(self.W_g, None), (self.W_m, self.b_m)])
         b_g = self.b_g.to(accum_dtype)
         sensitivity = F.softplus(self.lambda_.to(accum_dtype))
-        c, c_last = kernels.gated_scan(g_and_m, b_g, starts, state["c"], e, sensitivity)
+        c, slow = scan_in(ring, kernels.gated_scan, g_and_m, b_g, starts, state["c"], e, sensitivity)
 
         read = F.linear(c, self.W_read)
-        next_state = {"h": h_last, "c": c_last}
+        next_state = {"h": fast.carried, "c": slow.carried}
         if not self.training:  # in decoding, the statistics would cost as much as the equations
             return read, next_state, {}
         gate_logit = sample(g_and_m[..., : len(b_g)]) + b_g.detach() + sample(e)[..., None] * sensitivity.detach()

@@ -46,6 +46,16 @@ def require_no_read_out(
             )
 
 
+def require_splittable(model: ModelConfig) -> None:
+    for memory in injected_memories_of(model):
+        if not memory.can_be_split():
+            raise UserError(
+                f"the memory {memory.name} cannot be split for context parallelism, as its mix() takes no `ring`. "
+                "Add that, as docs/own-memory.md shows, or use no more ranks than data.lanes and leave "
+                "train.context_parallel unset"
+            )
+
+
 def _named(model: ModelConfig, names: Collection[str]) -> list[InjectedMemory[Any]]:
     return [memory for memory in injected_memories_of(model) if memory.name in names]
 

@@ -3,17 +3,20 @@
 A `Memory` holds no tensors. It describes one kind of memory, over all layers, to the rest of longcarry.
 """
 
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import ModelConfig
 from longcarry.model.block import Block, Execution, Statistics, sample
 from longcarry.model.initial import Initial
+from longcarry.model.ring import Ring
 
 type Shapes = Mapping[str, Sequence[int]]
 type Measured = Mapping[int, Mapping[str, float]]  # a step's statistics, by layer and then by name
@@ -91,18 +94,22 @@ class Injector(Block, ABC):
         """From the stream x [B, T, D] and the state before it: what to add to x, the next state, and statistics.
 
         Nothing from before a token that `starts` [B, T] marks may reach that token, or any later one.
+        For context parallelism, take a further parameter `ring=None`, and relay the state through it.
         """
 
-    def compute(self, x: Tensor, starts: Tensor, state: MemoryState) -> tuple[Tensor, MemoryState, Statistics]:
+    def compute(
+        self, x: Tensor, starts: Tensor, state: MemoryState, ring: Ring | None
+    ) -> tuple[Tensor, MemoryState, Statistics]:
+        options = {} if ring is None else {"ring": ring}
         # A copy, since `mix` may assign to it, and activation checkpointing calls this again with the same dictionary.
-        read, next_state, statistics = self.mix(x, starts, dict(state))
+        read, next_state, statistics = self.mix(x, starts, dict(state), **options)
         if self.training:
             read_out = sample(read).norm(dim=-1) / sample(x).norm(dim=-1)
             statistics = statistics | {"read_out": read_out.mean(1)}
         return x + read, next_state, statistics
 
-    def forward(self, x: Tensor, starts: Tensor, state: MemoryState) -> Any:
-        output, next_state, statistics = super().forward(x, starts, state)
+    def forward(self, x: Tensor, starts: Tensor, state: MemoryState, ring: Ring | None = None) -> Any:
+        output, next_state, statistics = super().forward(x, starts, state, ring)
         self._require_alike({"the stream": x} | state, {"the stream": output} | next_state)
         for name, value in statistics.items():
             if value.shape != x.shape[:1] or not name.isidentifier():
@@ -138,6 +145,12 @@ class InjectedMemory[Options](Memory[Options]):
 
     def layers(self) -> Sequence[int]:
         return range(self.stride - 1, self.model.num_hidden_layers, self.stride)
+
+    def can_be_split(self) -> bool:
+        """Whether it runs under context parallelism."""
+        with torch.device("meta"):
+            injector = self.build(Execution())
+        return "ring" in inspect.signature(injector.mix).parameters
 
     def injector_key(self, layer: int) -> str:
         """Its key in `Decoder.injectors`."""

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import MoDAConfig, ModelConfig
 from longcarry.kernels.backends import Kernels
+from longcarry.kernels.linear_attention.summary import added_sums
 from longcarry.model.block import Statistics, accum_dtype_of, parameter, sample
 from longcarry.model.initial import constant, normal
 from longcarry.model.memory import LEAST_READ_OUT, Measured, Memory, Shapes, Weight, verdict
 from longcarry.model.projection import Projection, project
+from longcarry.model.ring import Ring, all_or_nothing
 
 SUMS = "sums"  # the linear path's state
 # By the bytes of a value. In bf16 a tile has 64 tokens on Hopper and 32 on earlier GPUs, so this lies between.
@@ -70,6 +72,7 @@ class MoDA(nn.Module):
         starts: Tensor,
         sums: Tensor | None,
         u: Tensor | None,
+        ring: Ring | None = None,
     ) -> tuple[Tensor, Tensor | None, Statistics]:
         """Blend the paths into `soft` [B, T, H, d]. `u` [L, B, T, D] holds the outputs of the earlier layers.
 
@@ -79,7 +82,7 @@ class MoDA(nn.Module):
         seq = soft.to(accum_dtype)
         statistics = {}
         if sums is not None:
-            lin, sums = self.kernels.linear_attention(heads.q_hat, heads.k_hat, heads.v, starts, sums)
+            lin, sums = self._linear_attention(heads, starts, sums, ring)
             one_minus_alpha = torch.sigmoid(-gate_logits[0].to(accum_dtype))
             blend = self.s_lin * one_minus_alpha
             seq = torch.lerp(seq, lin.to(accum_dtype), blend[..., None])
@@ -93,6 +96,15 @@ class MoDA(nn.Module):
             seq = torch.lerp(seq, depth.to(accum_dtype), blend[..., None])
             statistics["depth_blend"] = sample(blend).mean((1, 2))
         return seq.to(heads.q.dtype), sums, statistics
+
+    def _linear_attention(self, heads: Heads, starts: Tensor, sums: Tensor, ring: Ring | None) -> tuple[Tensor, Tensor]:
+        attend = partial(self.kernels.linear_attention, heads.q_hat, heads.k_hat, heads.v, starts)
+        if ring is None:
+            return attend(sums)
+        log_keep = all_or_nothing(~starts.any(1), sums.dtype).view(-1, 1, 1, 1)
+        relayed = ring.recur(sums, log_keep, added_sums(heads.k_hat, heads.v, starts, sums.dtype))
+        lin, _ = attend(relayed.entering)
+        return lin, relayed.carried
 
 
 # A path begins at full strength in a new model, and at none in a trained one, whose logits it must not change.

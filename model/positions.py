@@ -8,6 +8,7 @@ from torch import Tensor
 from longcarry.configs.schema import ModelConfig
 from longcarry.kernels.backends import Kernels
 from longcarry.model.block import accum_dtype_of
+from longcarry.model.ring import Relayed, Ring, all_or_nothing
 
 
 class Rotation(NamedTuple):
@@ -28,6 +29,7 @@ class Positions(NamedTuple):
     rotation: Rotation
     sink_rotation: Rotation | None  # for queries against sinks that have left the window
     mask: Any  # the window, in the form that the back end takes
+    ring: Ring | None = None  # the ranks that have the pieces before and after this chunk
 
 
 def position_in_document(starts: Tensor, carried: Tensor) -> Tensor:
@@ -35,6 +37,13 @@ def position_in_document(starts: Tensor, carried: Tensor) -> Tensor:
     t = torch.arange(starts.shape[1], device=starts.device)
     latest_start = torch.where(starts, t, -carried[:, None]).cummax(1).values
     return t - latest_start
+
+
+def relay_position(ring: Ring, starts: Tensor, carried: Tensor) -> Relayed:
+    """The count of a document's tokens is a recurrence too, and fp64 holds it exactly."""
+    added = position_in_document(starts, torch.zeros_like(carried))[:, -1] + 1
+    relayed = ring.recur(carried.double(), all_or_nothing(~starts.any(1), torch.float64), added.double())
+    return Relayed(relayed.entering.long(), relayed.carried.long())
 
 
 def locate(starts: Tensor, carried: Tensor, model: ModelConfig, kernels: Kernels, dtype: torch.dtype) -> Positions:

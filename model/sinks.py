@@ -5,6 +5,7 @@ from torch import Tensor
 
 from longcarry.kernels.common.softcap import cap
 from longcarry.model.positions import Positions
+from longcarry.model.ring import Relayed, Ring, all_or_nothing
 
 
 def gather_sinks(carried: Tensor, new: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
@@ -22,6 +23,18 @@ def gather_sinks(carried: Tensor, new: Tensor, positions: Positions) -> tuple[Te
     is_yet_to_come = sink > positions.position[..., None]
     sinks = sinks.masked_fill(is_yet_to_come[..., None, None], 0)
     return sinks, sinks[:, -1].to(new.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def relay_sinks(ring: Ring, carried: Tensor, new: Tensor, positions: Positions) -> Relayed:
+    """A piece keeps the sinks of its last document that came before it, and adds those that lie in it."""
+    length = new.shape[1]
+    document_start = length - 1 - positions.position[:, -1:]
+    in_piece = (document_start + torch.arange(carried.shape[1], device=new.device))[..., None, None]
+    index = in_piece.clamp(0, length - 1)
+    dtype = positions.rotation.cos.dtype
+    added = new.gather(1, index.expand_as(carried)).masked_fill(in_piece != index, 0)
+    relayed = ring.recur(carried.to(dtype), all_or_nothing(in_piece < 0, dtype), added.to(dtype))
+    return Relayed(relayed.entering.to(new.dtype), relayed.carried.to(new.dtype))
 
 
 def sinks_in_window(count: int, position: Tensor, window: int) -> Tensor:

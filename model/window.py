@@ -1,5 +1,6 @@
 """The KV cache that training carries across a cut, and softmax attention over it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, Self
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from longcarry.kernels.backends import Kernels
 from longcarry.model.moda import Heads
 from longcarry.model.positions import Positions
-from longcarry.model.sinks import add_sinks, gather_sinks, sinks_in_window
+from longcarry.model.ring import Ring
+from longcarry.model.sinks import add_sinks, gather_sinks, relay_sinks, sinks_in_window
 
 
 class Softmax(NamedTuple):
@@ -46,6 +48,23 @@ class WindowCache(NamedTuple):
     sink_values: Tensor
 
     def attend(self, heads: Heads, positions: Positions, softmax: Softmax) -> tuple[Tensor, "WindowCache"]:
+        if positions.ring is None:
+            return self._attend(heads, positions, softmax)
+        entering, carried = self._relay(positions.ring, heads, positions)
+        out, _ = entering._attend(heads, positions, softmax)
+        return out, carried
+
+    def _relay(self, ring: Ring, heads: Heads, positions: Positions) -> tuple["WindowCache", "WindowCache"]:
+        """The cache before this rank's piece, and the one to carry on. Keys and values travel side by side."""
+        new = torch.cat([heads.k_hat, heads.v], 2)
+        window = torch.cat([self.keys, self.values], 2)
+        pieces = math.ceil(window.shape[1] / new.shape[1])
+        windows = ring.slide(window, lambda entering: _slide(entering, new, positions)[1], pieces)
+        own_sinks = torch.cat([self.sink_keys, self.sink_values], 2)
+        sinks = relay_sinks(ring, own_sinks, new, positions) if own_sinks.shape[1] else (own_sinks, own_sinks)
+        return _unpacked(windows[0], sinks[0]), _unpacked(windows[1], sinks[1])
+
+    def _attend(self, heads: Heads, positions: Positions, softmax: Softmax) -> tuple[Tensor, "WindowCache"]:
         keys, next_keys = _slide(self.keys, heads.k_hat, positions)
         values, next_values = _slide(self.values, heads.v, positions)
         out, lse = softmax.kernels.window_attention.attend(heads.q_hat, keys, values, positions.mask, softmax.softcap)
@@ -74,6 +93,12 @@ class WindowCache(NamedTuple):
             sink_keys=self.sink_keys[:, :position],
             sink_values=self.sink_values[:, :position],
         )
+
+
+def _unpacked(window: Tensor, sinks: Tensor) -> WindowCache:
+    """Each part is copied, since compiled code is tied to the strides of the state."""
+    parts = (*window.chunk(2, 2), *sinks.chunk(2, 2))
+    return WindowCache(*[part.clone(memory_format=torch.contiguous_format) for part in parts])
 
 
 def _slide(carried: Tensor, new: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:

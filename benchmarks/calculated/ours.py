@@ -38,7 +38,7 @@ def training(config: Config, ranks: Ranks, frozen: bool = False) -> Price:
     targets = torch.ones((), device=ranks.device)
 
     def passes(take: GroupPasses = take_passes) -> None:
-        take(engine, chunks, state, targets)
+        take(engine, chunks, state, targets, False)
 
     def update() -> None:
         engine.step(dict.fromkeys(engine.updates, config.optimizer.lr))

@@ -24,7 +24,7 @@ class MicroBatch(NamedTuple):
 class Batch(NamedTuple):
     """One rank's part of a step."""
 
-    groups: list[list[MicroBatch]]  # by group of lanes, then by chunk
+    groups: list[list[MicroBatch]]  # by group of lanes, then by chunk; in a ring, this rank's piece of each round
     cursors: dict[int, Cursor]  # by lane, as they stand after this step
 
 
@@ -35,6 +35,16 @@ def pack(lanes: Sequence[Lane], rows: int, chunk: int) -> MicroBatch:
     for row, lane in enumerate(lanes):
         lane.read(batch.tokens[row], batch.starts[row], batch.targets[row])
     return batch
+
+
+def _own_piece(lanes: Sequence[Lane], layout: Layout, chunk: int) -> MicroBatch:
+    """Every rank of a ring reads the whole round, so that its lanes stay in step with the others'."""
+    split = layout.split
+    chunks = [pack(lanes, layout.rows, chunk) for _ in range(split.chunks)]
+    own_chunk, own_piece = divmod(split.place, split.pieces)
+    if split.pieces == 1:
+        return chunks[own_chunk]
+    return MicroBatch._make(np.split(array, split.pieces, 1)[own_piece].copy() for array in chunks[own_chunk])
 
 
 def batches(
@@ -49,7 +59,8 @@ def batches(
         groups = []
         for numbers in layout.groups:
             group = [lanes[number] for number in numbers]
-            groups.append([pack(group, layout.rows, data.chunk) for _ in range(data.chunks_at(step))])
+            rounds = layout.split.rounds(data.chunks_at(step))
+            groups.append([_own_piece(group, layout, data.chunk) for _ in range(rounds)])
         return Batch(groups, {number: lane.cursor for number, lane in lanes.items()})
 
     with ThreadPoolExecutor(1, "prefetch") as prefetcher:

@@ -20,9 +20,18 @@ class Split(NamedTuple):
     place: int = 0  # of this rank in it
     chunks: int = 1  # in a round
 
+    @property
+    def pieces(self) -> int:
+        """Of a chunk."""
+        return self.ranks // self.chunks
+
+    @property
+    def begins_a_chunk(self) -> bool:
+        return self.place % self.pieces == 0
+
     def length(self, chunk: int) -> int:
         """The tokens of a rank's piece, which is the sequence length of its passes."""
-        return self.chunks * chunk // self.ranks
+        return chunk // self.pieces
 
     def rounds(self, chunks: int) -> int:
         return chunks // self.chunks
@@ -33,6 +42,10 @@ def split_of(config: Config, rank: int, ranks: int) -> Split:
     if fault := _fault(config, size, ranks):
         raise UserError(f"train.context_parallel={size} does not fit: {fault}")
     return Split(size, rank % size, _chunks_in_a_round(config, size))
+
+
+def pass_length(config: Config, ranks: int) -> int:
+    return split_of(config, 0, ranks).length(config.data.chunk)
 
 
 def _chunks_in_a_round(config: Config, size: int) -> int:

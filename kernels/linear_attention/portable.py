@@ -35,6 +35,10 @@ class _Phi(torch.autograd.Function):
         return phi.clamp(max=1).mul_(grad)
 
 
+def feature_map(x: Tensor) -> Tensor:
+    return _Phi.apply(x) if torch.is_grad_enabled() else _phi(x)
+
+
 def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     rows, length, heads, head_dim = q.shape
     groups = k.shape[2]
@@ -42,7 +46,6 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tens
     accum_dtype = sums.dtype
     tile = min(32 if head_dim <= 32 else 64, length)
     padding = -length % tile
-    phi = _Phi.apply if torch.is_grad_enabled() else _phi
 
     def tiled(x: Tensor) -> Tensor:
         """Reshape [B, T, G × n, d] to [B, tiles, G, n × tile, d]. A padding key is zero, so it adds nothing."""
@@ -50,8 +53,8 @@ def linear_attention(q: Tensor, k: Tensor, v: Tensor, starts: Tensor, sums: Tens
             x = F.pad(x, (0, 0, 0, 0, 0, padding))
         return x.unflatten(2, (groups, -1)).unflatten(1, (-1, tile)).permute(0, 1, 3, 4, 2, 5).flatten(3, 4)
 
-    queries = tiled(phi(q.to(accum_dtype))).contiguous()
-    keys = tiled(phi(k.to(accum_dtype))).contiguous()
+    queries = tiled(feature_map(q.to(accum_dtype))).contiguous()
+    keys = tiled(feature_map(k.to(accum_dtype))).contiguous()
     values = F.pad(tiled(v.to(accum_dtype)), (0, 1), value=1.0).mT  # The added ones make the normaliser.
 
     # Documents are numbered within each tile. Document 0 is the one that began before the tile.

@@ -7,13 +7,18 @@ from longcarry.kernels.common.recurrence import recurrence
 from longcarry.kernels.common.select import zero_where
 
 
+def gate_logits(projected: Tensor, bias: Tensor, surprise: Tensor | None, weight: Tensor | None) -> Tensor:
+    logits = projected + bias
+    if surprise is not None and weight is not None:
+        logits = torch.addcmul(logits, surprise[..., None], weight)
+    return logits
+
+
 def gated_scan(
     inputs: Tensor, bias: Tensor, starts: Tensor, state: Tensor, surprise: Tensor | None, weight: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    logits, values = inputs.chunk(2, -1)
-    logits = logits + bias
-    if surprise is not None and weight is not None:
-        logits = torch.addcmul(logits, surprise[..., None], weight)
+    projected, values = inputs.chunk(2, -1)
+    logits = gate_logits(projected, bias, surprise, weight)
     keep = zero_where(starts[..., None], torch.sigmoid(-logits))
     add = torch.sigmoid(logits) * torch.tanh(values.to(state.dtype))
     states = recurrence(keep, add, state)

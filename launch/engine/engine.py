@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import deepspeed
+import numpy as np
 import torch
 import torch.nn.functional as F
 from deepspeed import utils as zero
@@ -19,10 +20,13 @@ from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch
-from longcarry.launch.engine.accumulation import add_gradients_directly
+from longcarry.data.loader.split import split_of
+from longcarry.launch.engine.reduction import BUCKETS, Reduction
+from longcarry.launch.engine.rings import join_ring
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.engine.update import update_in_place
 from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
+from longcarry.launch.optim.partition import slices
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.block import Block, Execution, parameter
@@ -62,12 +66,14 @@ class Engine:
         self.rows = rows
         self.ranks = ranks
         self.frozen = frozen
+        self.split = split_of(config, ranks.rank, ranks.size)
+        self.ring = join_ring(config, ranks)
         self.dtype = DTYPES[config.train.precision]
         self._claims = claims_of(config.model)
         self.sums_locally = sums_locally(config)
         self.updates = dict.fromkeys(GROUPS, 0)  # for each group of weights, the steps that were not skipped
         # DeepSpeed keeps only a working copy of a frozen weight, so one rank keeps its fp32 value here.
-        self._frozen_weights: dict[str, Tensor] = {}
+        self.frozen_weights: dict[str, Tensor] = {}
 
         settings = deepspeed_config(config, rows)
         is_zero_3 = config.train.zero_stage == 3
@@ -82,13 +88,14 @@ class Engine:
         for name, weight in self.parameters.items():
             weight.requires_grad_(self._claims[name].learns(frozen))
 
-        self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, ranks)
+        buckets = BUCKETS if self.sums_locally and ranks.size > 1 else 1
+        self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, ranks, buckets)
         self._deepspeed = self._initialize_deepspeed(settings)
         self._optimizer.allocate()
-        self._hooks = []
+        self._reduction: Reduction | None = None
         if self.sums_locally:
-            self._hooks = add_gradients_directly(self._deepspeed.optimizer)
-            update_in_place(self._deepspeed, ranks)
+            self._reduction = Reduction(self._deepspeed.optimizer, spacers.values(), ranks)
+            update_in_place(self._deepspeed, self._reduction, ranks)
 
     def _add_spacers(self) -> dict[str, nn.Parameter]:
         """Add unused parameters that pad ZeRO's flat buffers. Returns them by the name of the weight that each follows.
@@ -114,10 +121,10 @@ class Engine:
 
     def close(self) -> None:
         """Free the device's memory for the next engine, even while something still refers to this one."""
-        for hook in self._hooks:
-            hook.remove()
+        if self._reduction:
+            self._reduction.close()
         self._deepspeed.destroy()
-        del self._hooks, self._deepspeed, self._optimizer, self._frozen_weights, self.model, self.parameters
+        del self._reduction, self._deepspeed, self._optimizer, self.frozen_weights, self.model, self.parameters
         gc.collect()  # DeepSpeed's objects refer to each other
 
     def zero_state(self) -> State:
@@ -125,7 +132,11 @@ class Engine:
         return State.zeros(self.config.model, self.rows, self.dtype, self.ranks.device)
 
     def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output:
-        """`options` are those of `Decoder.forward`."""
+        """A pass of training. In a ring, `batch` is this rank's piece of a round."""
+        return self.forward_alone(batch, state, ring=self.ring, **options)
+
+    def forward_alone(self, batch: MicroBatch, state: State, **options: Any) -> Output:
+        """A pass over lanes that this rank shares with no other. `options` are those of `Decoder.forward`."""
         tokens, starts, targets = map(self.ranks.upload, batch)
         return self.call(tokens, starts, state, targets, **options)
 
@@ -137,8 +148,20 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
+        if self._reduction:
+            self._reduction.begin_pass()
         with self._without_waits():
             self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the ranks' mean
+
+    def expect_passes(self, count: int) -> None:
+        """Say that the step ends after so many more backward passes, so that the last can send its gradients early."""
+        if self._reduction:
+            self._reduction.expect_passes(count)
+
+    def end_passes(self) -> None:
+        """Call it before any other collective, so that ranks agree on their order whether or not they sent early."""
+        if self._reduction:
+            self._reduction.send_all()
 
     @contextmanager
     def _without_waits(self) -> Iterator[None]:
@@ -163,6 +186,11 @@ class Engine:
     def local_gradients(self) -> list[Tensor]:
         """Each weight's gradient so far in this step, on this rank. They exist only where the engine `sums_locally`."""
         return [total for group in self._deepspeed.optimizer.fp32_groups_gradients for total in group]
+
+    def spoil_gradients(self) -> None:
+        """Where the engine `sums_locally`: put a NaN into the step's gradient, which may be on its way already."""
+        assert self._reduction
+        self._reduction.spoil()
 
     def step(self, rates: Mapping[str, float]) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
@@ -197,11 +225,23 @@ class Engine:
         self.ranks.beat()
         weight = self.parameters[name]
         if not weight.requires_grad:
-            value = self._frozen_weights.get(name)
+            value = self.frozen_weights.get(name)
             return self.ranks.broadcast(self._owner_of_frozen(name), value, self.shapes[name], torch.float32)
         if slot == "weight":
             return zero.safe_get_full_fp32_param(weight)
         return zero.safe_get_full_optimizer_state(weight, slot)
+
+    def part_of(self, name: str, slot: str) -> tuple[Tensor, np.ndarray]:
+        """This rank's values of a learning weight or of its moment, and how many values each rank holds."""
+        weight = self.parameters[name]
+        if self.config.train.zero_stage < 3:
+            return self._optimizer.part_of(name, slot)
+        held = slices(math.prod(self.shapes[name]), self.ranks.size)
+        if slot == "weight":
+            part = zero.safe_get_local_fp32_param(weight)
+        else:
+            part = zero.safe_get_local_optimizer_state(weight, slot)
+        return part.detach()[: held[self.ranks.rank]], held
 
     def put(self, name: str, slot: str, value: Tensor) -> None:
         """The opposite of `get`: keep this rank's part of a whole tensor."""
@@ -233,7 +273,7 @@ class Engine:
             weight.data.copy_(value)
         if self._owner_of_frozen(name) == self.ranks.rank:
             # `value` may be mapped from a checkpoint that will soon be deleted.
-            self._frozen_weights[name] = value.clone()
+            self.frozen_weights[name] = value.to("cpu", torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def _owner_of_frozen(self, name: str) -> int:
         return zlib.crc32(name.encode()) % self.ranks.size

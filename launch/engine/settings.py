@@ -18,7 +18,11 @@ def sums_locally(config: Config) -> bool:
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     layer = 16 * config.model.hidden_size**2  # roughly the parameters of one layer
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
-    partitioning: dict[str, Any] = {"stage": config.train.zero_stage, "reduce_bucket_size": bucket, "overlap_comm": False}
+    partitioning: dict[str, Any] = {
+        "stage": config.train.zero_stage,
+        "reduce_bucket_size": bucket,
+        "overlap_comm": False,
+    }
     if config.train.zero_stage == 3:
         partitioning |= {
             "memory_efficient_linear": False,  # it replaces F.linear with a function that torch 2.11 cannot compile
@@ -28,6 +32,8 @@ def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
             "stage3_max_live_parameters": 4 * layer,
             "stage3_prefetch_bucket_size": layer,
         }
+    if config.optimizer.name == "muon":
+        partitioning["sub_group_size"] = 2**62  # or ZeRO-3 would cut a large buffer of matrices into several
     if config.train.offload_optimizer:
         partitioning["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {

@@ -10,33 +10,24 @@ from functools import partial
 from typing import Any
 
 import torch
-from deepspeed import comm
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
+from longcarry.launch.engine.reduction import Reduction
 from longcarry.launch.runtime.ranks import Ranks
 
 PIECE = 2**24  # values; on a CPU, the norm of a much longer tensor loses accuracy
 
 
-def update_in_place(engine: Any, ranks: Ranks) -> None:
+def update_in_place(engine: Any, reduction: Reduction, ranks: Ranks) -> None:
     """Replace the reduction and the optimizer's step in DeepSpeed's `engine`, which then zeroes the sums."""
     engine.enable_backward_allreduce = False
-    engine.optimizer.step = partial(_step, engine.optimizer, ranks)
-
-
-def _reduce(zero: BF16_Optimizer, ranks: Ranks) -> None:
-    """Leave the ranks' mean in each rank's partition of the sums."""
-    if ranks.size == 1:
-        return
-    for sums, partition in zip(zero.fp32_groups_gradients_flat, zero.fp32_groups_gradient_flat_partition, strict=True):
-        comm.reduce_scatter_fn(partition, sums)
-        partition.div_(ranks.size)
+    engine.optimizer.step = partial(_step, engine.optimizer, reduction, ranks)
 
 
 @torch.no_grad()
-def _step(zero: BF16_Optimizer, ranks: Ranks) -> None:
-    _reduce(zero, ranks)
+def _step(zero: BF16_Optimizer, reduction: Reduction, ranks: Ranks) -> None:
+    reduction.finish()
     gradients = zero.fp32_groups_gradient_flat_partition
     pieces = [piece for gradient in gradients for piece in gradient.split(PIECE)]
     own_norm = torch.nn.utils.get_total_norm(pieces)

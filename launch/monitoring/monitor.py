@@ -1,6 +1,7 @@
 """What is measured and logged after a step. To add a metric, add it to the values in `Monitor.log`."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from longcarry.data.loader import samplers
@@ -70,8 +71,8 @@ class Monitor(NamedTuple):
     def _tokens_by_source(self, cursors: Mapping[int, Cursor]) -> dict[str, float]:
         parts = self.mixture.parts
         own = [0.0] * len(parts)
-        for cursor in cursors.values():
-            for index, place in enumerate(cursor):
+        for lane in chain.from_iterable(self.layout.unshared().groups):
+            for index, place in enumerate(cursors[lane]):
                 own[index] += place.taken
         taken = self.engine.ranks.all_reduce_sum(own).tolist()
         values: dict[str, float] = {"dealing": samplers.VERSION}  # `inspect` needs it to replay the step
@@ -86,8 +87,9 @@ class Monitor(NamedTuple):
         if not (self.held_out or config.eval.recall):
             return {}
         data = config.data
+        layout = self.layout.unshared()
         scorer = Scorer(
-            engine.forward, engine.zero_state, config.model, engine.ranks, self.layout, data.lanes, data.chunk
+            engine.forward_alone, engine.zero_state, config.model, engine.ranks, layout, data.lanes, data.chunk
         )
         report = evaluate(scorer, self.held_out, self.tokenizer, config.eval.tokens, config.eval.recall)
         if self.metrics and config.eval.pictures:

@@ -2,26 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import batched
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from longcarry.configs.schema import Config
-from longcarry.launch.optim.muon import iteration_dtype, orthogonalised
-from longcarry.launch.optim.stack import Stack
+from longcarry.launch.optim.dealing import Dealing
+from longcarry.launch.optim.muon import iteration_dtype
+from longcarry.launch.optim.partition import Place, places
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.claims import claims_of
+from longcarry.model.memory import Shapes
 
 GROUPS = ("backbone", "memory")  # each has a learning rate, a warm-up and a count of updates of its own
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MOMENTUM = MOMENTS[0]  # Muon's only slot
-# The most values that a rank orthogonalises at once, unless one matrix has more. It bounds Muon's scratch memory.
-STACK_VALUES = 2**27
 
 
 def takes_muon(config: Config, name: str, shape: Sequence[int]) -> bool:
@@ -29,28 +30,30 @@ def takes_muon(config: Config, name: str, shape: Sequence[int]) -> bool:
 
 
 class Treatment(NamedTuple):
-    """Parameters that are treated alike share flat buffers."""
+    """Parameters that are treated alike share a flat buffer."""
 
-    muon_shape: tuple[int, ...]  # empty under AdamW
+    bucket: int
+    muon: bool
     decays: bool
     group: str
 
 
-def _treatment(config: Config, name: str, shape: Sequence[int]) -> Treatment:
-    claim = claims_of(config.model)[name]
-    group = "backbone" if claim.memory is None else "memory"
-    muon_shape = tuple(shape) if takes_muon(config, name, shape) else ()
-    return Treatment(muon_shape, claim.decays(shape), group)
+def _buffers(config: Config, shapes: Shapes, buckets: int) -> dict[Treatment, list[str]]:
+    """The names in each flat buffer, in the order in which a backward pass completes their gradients.
 
-
-def _buffers(members: Mapping[Treatment, list[str]], ranks: int) -> Iterator[tuple[Treatment, Sequence[str]]]:
-    """The names in each flat buffer. One of Muon's holds a stack of matrices that is orthogonalised in one go."""
-    for treatment, names in sorted(members.items()):
-        most = len(names)
-        if treatment.muon_shape:
-            most = ranks * max(1, STACK_VALUES // math.prod(treatment.muon_shape))
-        for batch in batched(names, most):
-            yield treatment, batch
+    The backbone's matrices are cut into `buckets` by depth. All else is small, and goes with the first layers.
+    """
+    claims = claims_of(config.model)
+    matrices = [name for name, shape in shapes.items() if claims[name].memory is None and len(shape) == 2]
+    begins = [0, *accumulate(math.prod(shapes[name]) for name in matrices)]
+    bucket_of = {name: buckets * begins[index] // begins[-1] for index, name in enumerate(matrices)}
+    members = defaultdict(list)
+    for name, shape in shapes.items():
+        claim = claims[name]
+        group = "backbone" if claim.memory is None else "memory"
+        treatment = Treatment(bucket_of.get(name, 0), takes_muon(config, name, shape), claim.decays(shape), group)
+        members[treatment].append(name)
+    return dict(sorted(members.items(), reverse=True))
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -60,34 +63,34 @@ class Optimizer(torch.optim.Optimizer):
         self,
         config: Config,
         parameters: Mapping[str, Tensor],
-        shapes: Mapping[str, Sequence[int]],
+        shapes: Shapes,
         spacers: Mapping[str, Tensor],
         ranks: Ranks,
+        buckets: int = 1,
     ) -> None:
         """Each of `spacers` is laid behind the parameter that it is named for."""
         self.config = config.optimizer
         self._zero = config.train.zero_stage
         self._precision = DTYPES[config.train.precision]
         self._ranks = ranks
-        members = defaultdict(list)
-        for name, shape in shapes.items():
-            if parameters[name].requires_grad:
-                members[_treatment(config, name, shape)].append(name)
+        self._shapes = shapes
+        self._gaps = {name: getattr(spacer, "ds_numel", spacer.numel()) for name, spacer in spacers.items()}
+        self._places: dict[str, Place] = {}
+        self._dealings: dict[tuple[str, ...], Dealing] = {}
 
         groups = []
-        for treatment, names in _buffers(members, ranks.size):
+        learning = {name: shape for name, shape in shapes.items() if parameters[name].requires_grad}
+        for treatment, names in _buffers(config, learning, buckets).items():
             tensors = []
             for name in names:
                 tensors.append(parameters[name])
                 if name in spacers:
                     tensors.append(spacers[name])
-            spacer = spacers.get(names[0], torch.empty(0))
             group = {
                 "params": tensors,
                 "names": names,
                 "group": treatment.group,
-                "muon_shape": treatment.muon_shape,
-                "gap": getattr(spacer, "ds_numel", spacer.numel()),
+                "muon": treatment.muon,
                 "weight_decay": self.config.weight_decay if treatment.decays else 0.0,
             }
             groups.append(group)
@@ -100,17 +103,20 @@ class Optimizer(torch.optim.Optimizer):
                 self._moments(group, flat)
 
     def _moments(self, group: dict[str, Any], flat: Tensor) -> list[Tensor]:
-        slots = (MOMENTUM,) if group["muon_shape"] else MOMENTS
+        slots = (MOMENTUM,) if group["muon"] else MOMENTS
         if not self.state[flat]:
             self.state[flat] = {slot: torch.zeros_like(flat) for slot in slots}
         return [self.state[flat][slot] for slot in slots]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Except under ZeRO-1 in bf16, DeepSpeed calls this once for each buffer, and hides the others."""
         for group in self.param_groups:
-            update = self._muon if group["muon_shape"] else self._adamw
-            for flat in group["params"]:
-                update(group, flat)
+            if not group["muon"]:
+                for flat in group["params"]:
+                    self._adamw(group, flat)
+        if under_muon := [group for group in self.param_groups if group["muon"] and group["params"]]:
+            self._muon(under_muon)
 
     def _adamw(self, group: dict[str, Any], flat: Any) -> None:
         exp_avg, exp_avg_sq = self._moments(group, flat)
@@ -132,18 +138,50 @@ class Optimizer(torch.optim.Optimizer):
             eps=self.config.eps,
         )
 
-    def _muon(self, group: dict[str, Any], flat: Any) -> None:
+    def _muon(self, groups: list[dict[str, Any]]) -> None:
+        """The matrices of all these groups travel together, in one all-to-all each way."""
+        directions = {}
+        targets = {}
+        for group in groups:
+            (flat,) = group["params"]
+            direction = self._direction(group, flat)
+            if group["weight_decay"]:
+                flat.mul_(1 - group["lr"] * group["weight_decay"])
+            for name in group["names"]:
+                own = self._place(group, name).own
+                directions[name] = direction[own]
+                targets[name] = (flat[own], group["lr"])
+
+        names = tuple(directions)
+        if names not in self._dealings:
+            held = {name: self._places[name].held for name in names}
+            self._dealings[names] = Dealing(self._shapes, held, self._ranks)
+        dtype = iteration_dtype(self._precision, self._ranks.device)
+        for name, update in self._dealings[names].updates(directions, dtype).items():
+            weights, lr = targets[name]
+            like_adamw = 0.2 * max(self._shapes[name]) ** 0.5  # the size of an AdamW update, so one rate serves both
+            weights.sub_(update, alpha=lr * like_adamw)
+
+    def _direction(self, group: dict[str, Any], flat: Any) -> Tensor:
         (momentum,) = self._moments(group, flat)
         momentum.lerp_(flat.grad, 1 - self.config.momentum)
         direction = torch.empty_like(flat, dtype=self._precision)
-        torch.lerp(flat.grad, momentum, self.config.momentum, out=direction)  # Nesterov's momentum
+        return torch.lerp(flat.grad, momentum, self.config.momentum, out=direction)  # Nesterov's momentum
 
-        shape = group["muon_shape"]
-        stack = Stack(len(group["names"]), shape, group["gap"], len(flat), self._zero, self._ranks)
-        matrices = orthogonalised(stack.gather(direction), iteration_dtype(self._precision, self._ranks.device))
-        update = stack.scatter(matrices).to(flat.device)
+    def part_of(self, name: str, slot: str) -> tuple[Tensor, np.ndarray]:
+        """Under ZeRO 1 and 2: this rank's values of a "weight" or a moment, and how many each rank holds."""
+        group = next(group for group in self.param_groups if name in group["names"])
+        (flat,) = group["params"]
+        place = self._place(group, name)
+        values = flat.detach() if slot == "weight" else self.state[flat][slot]
+        return values[place.own], place.held
 
-        like_adamw = 0.2 * max(shape) ** 0.5  # gives the size of an AdamW update, so that one rate serves both
-        if group["weight_decay"]:
-            flat.mul_(1 - group["lr"] * group["weight_decay"])
-        flat[: len(update)].sub_(update, alpha=group["lr"] * like_adamw)
+    def _place(self, group: dict[str, Any], name: str) -> Place:
+        if name not in self._places:
+            names = group["names"]
+            (flat,) = group["params"]
+            sizes = [math.prod(self._shapes[name]) for name in names]
+            gaps = [self._gaps.get(name, 0) for name in names]
+            found = places(sizes, gaps, flat, self._zero, self._ranks.rank, self._ranks.size)
+            self._places.update(zip(names, found, strict=True))
+        return self._places[name]

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import write_atomically
 from longcarry.configs.schema import Config
+from longcarry.data.loader.split import pass_length
 from longcarry.kernels.candidates import Trial, candidates, is_distinct
 from longcarry.kernels.checks import full_size_case
 from longcarry.launch.runtime.precision import DTYPES
@@ -65,7 +66,7 @@ def _kept_by_run(run_dir: Path) -> dict[str, Choices]:
 
 
 def _remembered_or_fastest(operation: str, config: Config, gpus: str, compiled: bool, ranks: Ranks) -> str:
-    path = _memory_of(operation, config, gpus, compiled)
+    path = _memory_of(operation, config, gpus, compiled, pass_length(config, ranks.size))
     if remembered := ranks.on_rank_zero(lambda: path.read_text() if path.exists() else None):
         return remembered
     name = _fastest(operation, config, compiled, ranks)
@@ -74,18 +75,18 @@ def _remembered_or_fastest(operation: str, config: Config, gpus: str, compiled: 
     return name
 
 
-def _memory_of(operation: str, config: Config, gpus: str, compiled: bool) -> Path:
+def _memory_of(operation: str, config: Config, gpus: str, compiled: bool, length: int) -> Path:
     """A file beside the compiled kernels, named for all that a trial depends on."""
     model = config.model
     widths = [model.hidden_size, model.intermediate_size, model.num_attention_heads, model.num_key_value_heads]
-    work = [config.train.first_micro_batch, config.data.chunk, model.window, model.softcap, config.train.precision]
+    work = [config.train.first_micro_batch, length, model.window, model.softcap, config.train.precision]
     key = json.dumps([gpus, operation, compiled, list(candidates(operation)), widths, work])
     return Path(os.environ["TRITON_CACHE_DIR"], "longcarry-choices", hashlib.sha256(key.encode()).hexdigest())
 
 
 def _fastest(operation: str, config: Config, compiled: bool, ranks: Ranks) -> str:
     """A step waits for its slowest rank, so a candidate's time is its longest. It must be right on every rank."""
-    chunk = config.data.chunk
+    chunk = pass_length(config, ranks.size)
     rows = min(config.train.first_micro_batch, math.ceil(TRIAL_TOKENS / chunk))
     case = full_size_case(operation, config.model, DTYPES[config.train.precision], ranks.device, rows, chunk)
     trial = Trial(case, compiled)

@@ -6,6 +6,7 @@ import torch
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
+from longcarry.data.loader.split import pass_length
 from longcarry.kernels.backends import PORTABLE, Kernels, numba_fault, numba_kernels, triton_kernels
 from longcarry.kernels.candidates import candidates
 from longcarry.kernels.checks import verdicts
@@ -27,7 +28,8 @@ def choose_execution(config: Config, ranks: Ranks, choices: Choices | None = Non
         ranks.say("kernels: portable")
     dtype = DTYPES[train.precision]
     required = train.kernels is not None
-    kernels = checked_kernels(name, config.model, dtype, config.data.chunk, ranks, required, train.fp8, choices)
+    length = pass_length(config, ranks.size)
+    kernels = checked_kernels(name, config.model, dtype, length, ranks, required, train.fp8, choices)
     if train.fp8:
         kernels = kernels.in_fp8()
     return Execution(kernels, is_compiled(config, ranks.device), train.activation_checkpointing)

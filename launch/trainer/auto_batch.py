@@ -1,13 +1,13 @@
 """`train.micro_batch: auto`: measure a step's memory, and grow the micro-batch as far as that shows to be safe."""
 
-import math
 import socket
 
 import psutil
 import torch
 
 from longcarry.configs.errors import UserError
-from longcarry.data.loader.layout import Layout, assign_lanes
+from longcarry.configs.schema import Config
+from longcarry.data.loader.layout import Layout, layout_of
 from longcarry.launch.engine.engine import Engine
 from longcarry.launch.plan import carried_state
 from longcarry.launch.runtime.allocator import peak_memory, reset_peak_memory
@@ -25,7 +25,7 @@ def largest_layout(engine: Engine) -> Layout:
     then runs out of memory, which would leave the other ranks waiting inside a collective.
     """
     ranks = engine.ranks
-    layouts = _candidates(engine.config.data.lanes, ranks)
+    layouts = _candidates(engine.config, ranks)
     limit = memory_limit(engine.config.train.memory_gib, ranks)
     while True:
         shares = _memory_shares(engine, layouts, limit)
@@ -41,12 +41,12 @@ def largest_layout(engine: Engine) -> Layout:
         engine.rows = rows
 
 
-def _candidates(lanes: int, ranks: Ranks) -> dict[int, Layout]:
+def _candidates(config: Config, ranks: Ranks) -> dict[int, Layout]:
     """The layouts that need little filler, by their micro-batch size."""
-    lanes_per_rank = math.ceil(lanes / ranks.size)
+    lanes_per_rank = len(layout_of(config, ranks.rank, ranks.size, 1).groups)
     layouts = {}
     for micro_batch in range(1, lanes_per_rank + 1):
-        layout = assign_lanes(lanes, micro_batch, ranks.rank, ranks.size)
+        layout = layout_of(config, ranks.rank, ranks.size, micro_batch)
         if len(layout.groups) * layout.rows <= (1 + MOST_FILLER) * lanes_per_rank:
             layouts[layout.rows] = layout
     return layouts

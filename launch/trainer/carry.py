@@ -1,6 +1,7 @@
 """The values of `train.carry`: three ways to run forward and backward over the chunks that some lanes have in a step.
 
 Each takes the state before the first chunk, adds to the step's gradient, and returns the state after the last chunk.
+Under context parallelism, what is a chunk here is the rank's piece of a round, and the cuts are those between rounds.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import MicroBatch
+from longcarry.data.loader.split import Split
 from longcarry.model.decoder import Output
 from longcarry.model.state import State
 
@@ -21,6 +23,8 @@ type Note = Callable[[Output], Tensor]
 
 class Passes(Protocol):
     """What the procedures need of `Engine`, which describes each."""
+
+    split: Split
 
     def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output: ...
 
@@ -47,7 +51,7 @@ def detached(engine: Passes, chunks: list[MicroBatch], state: State, note: Note)
 def none(engine: Passes, chunks: list[MicroBatch], state: State, note: Note) -> State:
     """Every chunk begins from an empty state, as if a document started there."""
     for micro in chunks:
-        micro.starts[:, 0] = True
+        micro.starts[:, 0] |= engine.split.begins_a_chunk
     return detached(engine, chunks, state, note)
 
 

@@ -1,5 +1,7 @@
 """Replay a group's passes from one CUDA graph, since launching their kernels can take as long as running them."""
 
+import time
+
 import torch
 from torch import Tensor
 
@@ -28,10 +30,10 @@ def _can_replay(engine: Engine) -> bool:
     device = engine.ranks.device
     if device.type != "cuda" or not train.cuda_graph:
         return False
-    # A graph repeats only kernels. But unless the engine sums locally, DeepSpeed does work of its own in a pass, and
-    # the portable attention reads values on the host.
+    # A graph repeats only kernels. But unless the engine sums locally, DeepSpeed does work of its own in a pass. A ring
+    # has collectives in it, and the portable attention reads values on the host.
     reads_on_host = engine.model.execution.kernels.window_attention is PORTABLE.window_attention
-    if not engine.sums_locally or reads_on_host:
+    if not engine.sums_locally or engine.ring or reads_on_host:
         return False
     # A graph keeps its working memory to itself, so updates and evaluations need up to as much again.
     peak = torch.cuda.max_memory_allocated(device)
@@ -47,19 +49,29 @@ class GraphPasses:
 
     def __init__(self) -> None:
         self._recording: Recording | None = None
+        self._host_keeps_ahead = False  # of the device, even without the graph
 
-    def __call__(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
-        if self._recording is not None and len(self._recording.chunks) == len(chunks):
-            return self._recording.replay(engine, chunks, state, targets)
+    def __call__(
+        self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor, is_last: bool = False
+    ) -> Outcome:
+        if self._recording is None or len(self._recording.chunks) != len(chunks):
+            return self._record(engine, chunks, state, targets)
+        if is_last and self._host_keeps_ahead and engine.ranks.size > 1:
+            return take_passes(engine, chunks, state, targets, is_last)  # only plain passes send gradients early
+        return self._recording.replay(engine, chunks, state, targets)
 
+    def _record(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
         self._recording = None  # this frees its memory for the next one
         expected = _fingerprint(engine, take_passes(engine, chunks, state, targets))
         for total in engine.local_gradients():
             total.zero_()
         self._recording = Recording(engine, len(chunks))
+        began = time.perf_counter()
         outcome = self._recording.replay(engine, chunks, state, targets)
+        actual = _fingerprint(engine, outcome)  # which waits for the device
+        self._host_keeps_ahead = self._recording.host_seconds < time.perf_counter() - began
         noise = 1e-3 * expected.nanmedian().item()  # what rounding may leave of a gradient that should be 0
-        if not torch.allclose(_fingerprint(engine, outcome), expected, rtol=TOLERANCE, atol=noise, equal_nan=True):
+        if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=noise, equal_nan=True):
             raise UserError(
                 f"on rank {engine.ranks.rank}, a CUDA graph gives other results than the passes that it was recorded "
                 "from, so the run would learn from wrong gradients. Run it with train.cuda_graph=false"
@@ -84,7 +96,9 @@ class Recording:
         self.graph = torch.cuda.CUDAGraph()
         # Only this thread is held to the rules of recording, because NCCL's watchdog thread keeps calling CUDA.
         with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):
+            began = time.perf_counter()
             self.outcome = take_passes(engine, self.chunks, self.state, self.targets)
+            self.host_seconds = time.perf_counter() - began  # what it takes to launch plain passes
 
     def replay(self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
         for fixed, micro in zip(self.chunks, chunks, strict=True):

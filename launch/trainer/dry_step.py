@@ -24,14 +24,15 @@ def start_engine(engine: Engine, weight_of: WeightOf, updates: Mapping[str, int]
     dry_step(engine)
     if engine.config.evaluates:
         with torch.no_grad():
-            engine.forward(filler(engine), engine.zero_state(), predict=scores_by_token)
+            whole_chunk = pack([], engine.rows, engine.config.data.chunk)
+            engine.forward_alone(whole_chunk, engine.zero_state(), predict=scores_by_token)
     engine.set_updates(updates)
 
 
 def dry_step(engine: Engine) -> None:
     """Take a step on filler at a learning rate of 0, with each kind of pass that the run's steps have."""
     config = engine.config
-    chunks = [filler(engine) for _ in range(min(2, config.data.chunks_per_step))]
+    chunks = [filler(engine) for _ in range(min(2, engine.split.rounds(config.data.chunks_per_step)))]
     procedure = carry.PROCEDURES[config.train.carry]
     procedure(engine, chunks, engine.zero_state(), carry.summed_loss)
     grad_norm = engine.step(dict.fromkeys(engine.updates, 0.0))
@@ -41,7 +42,10 @@ def dry_step(engine: Engine) -> None:
 
 def discard_gradients(engine: Engine) -> None:
     """Make the engine skip its next update. A NaN gradient is the one way to do that under every ZeRO stage."""
-    engine.backward(filler_loss(engine) * math.nan)
+    if engine.sums_locally:
+        engine.spoil_gradients()
+    else:
+        engine.backward(filler_loss(engine) * math.nan)
 
 
 def filler_loss(engine: Engine) -> Tensor:
@@ -50,4 +54,4 @@ def filler_loss(engine: Engine) -> Tensor:
 
 
 def filler(engine: Engine) -> MicroBatch:
-    return pack([], engine.rows, engine.config.data.chunk)
+    return pack([], engine.rows, engine.split.length(engine.config.data.chunk))

@@ -29,6 +29,7 @@ from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.auto_batch import largest_layout
 from longcarry.launch.trainer.loop import Trainer
 from longcarry.launch.trainer.proof import prove
+from longcarry.launch.trainer.ring_check import check_ring
 from longcarry.launch.trainer.stages import stages_after
 from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
@@ -73,6 +74,7 @@ class Job:
         ranks = self.ranks
         ranks.on_rank_zero(lambda: limit_restarts(config.run_folder, self.step, config.train.max_restarts))
         require_no_randomness(config.model, ranks.device)
+        check_ring(config, ranks)
         execution = self._choose_execution()
         tokenizer = self.mixture.parts[0].corpus.load_tokenizer()
         non_finite = self.checkpoint.record.non_finite_steps if self.checkpoint else 0
@@ -99,7 +101,7 @@ class Job:
 
             ranks.say("the backbone thaws")
             engine.close()
-            train_state.states.clear()  # or they would take memory beside the next stage's
+            train_state.states.free()  # or they would take memory beside the next stage's
             self.checkpoint = self._checkpoint_just_saved()
         return stop
 

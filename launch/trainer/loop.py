@@ -23,7 +23,8 @@ from longcarry.launch.monitoring.monitor import Monitor, Timing
 from longcarry.launch.optim.schedule import Schedules
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
-from longcarry.launch.trainer.state import TrainState, snapshot
+from longcarry.launch.trainer.snapshot import snapshot
+from longcarry.launch.trainer.state import TrainState
 from longcarry.launch.trainer.step import take_step
 
 STOP_FILE = "STOP"

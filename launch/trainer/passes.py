@@ -20,11 +20,18 @@ class Outcome(NamedTuple):
     names: list[str]
 
 
-type GroupPasses = Callable[[Engine, list[MicroBatch], State, Tensor], Outcome]
+type GroupPasses = Callable[[Engine, list[MicroBatch], State, Tensor, bool], Outcome]
 
 
-def take_passes(engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor) -> Outcome:
-    """Add these chunks to the step's gradient. `targets` is the number of targets in the global batch."""
+def take_passes(
+    engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor, is_last: bool = False
+) -> Outcome:
+    """Add these chunks to the step's gradient. `targets` is the number of targets in the global batch.
+
+    `is_last` says that no other group follows in this step.
+    """
+    if is_last:
+        engine.expect_passes(len(chunks))
     losses = []
     statistics = []
     names: list[str] = []

@@ -19,9 +19,11 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.lanes import MASKED
+from longcarry.data.loader.split import pass_length, split_of
 from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.engine.engine import resemble_zero_3
+from longcarry.launch.engine.rings import join_ring
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer import carry
@@ -67,14 +69,15 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
         )
     errors = next(iter(by_place.values()))
     largest = max(max(errors.values()) for errors in by_place.values())
+    length = pass_length(config, ranks.size)
     ranks.say(
-        f"proof: passed on [{rows}, {config.data.chunk}] tokens in {time.perf_counter() - began:.0f} s; {len(errors)} "
+        f"proof: passed on [{rows}, {length}] tokens in {time.perf_counter() - began:.0f} s; {len(errors)} "
         f"outputs and gradients are within {largest:.1e} of eager portable fp32, where {tolerance:g} is allowed"
     )
 
 
 def _errors(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> dict[str, float]:
-    chunks = _random_chunks(config, rows)
+    chunks = _random_chunks(config, rows, pass_length(config, ranks.size))
     outputs, gradients = Trial(config, execution, ranks, frozen, is_reference=False).results([chunks])
     # A row at a time, and recomputing its activations, the reference needs little more memory than training does.
     by_row = [[MicroBatch(*(array[row, None] for array in micro)) for micro in chunks] for row in range(rows)]
@@ -95,10 +98,9 @@ def shallow(model: ModelConfig) -> ModelConfig:
     return model.model_copy(update={"num_hidden_layers": layers, "tie_word_embeddings": False}).with_stride(layers)
 
 
-def _random_chunks(config: Config, rows: int) -> list[MicroBatch]:
+def _random_chunks(config: Config, rows: int, chunk: int) -> list[MicroBatch]:
     """Each row has short documents, one that crosses the first cut, more short ones, and one that ends the row."""
     random = np.random.default_rng(0)
-    chunk = config.data.chunk
     count = 3 if config.train.carry == "exact" else 2  # only a middle chunk both gets and hands on a state's gradient
     shape = (rows, count * chunk)
     tokens = random.integers(min(INPUT_IDS, config.model.vocab_size), size=shape)
@@ -119,6 +121,8 @@ class Trial:
     def __init__(self, config: Config, execution: Execution, ranks: Ranks, frozen: bool, is_reference: bool) -> None:
         self.config = config
         self.ranks = ranks
+        self.split = split_of(config, ranks.rank, ranks.size)
+        self._ring = join_ring(config, ranks)
         self.dtype = torch.float32 if is_reference else DTYPES[config.train.precision]
         self._state_gradients: list[Tensor] = []
         self._generator = torch.Generator(ranks.device).manual_seed(0)
@@ -153,7 +157,7 @@ class Trial:
 
     def forward(self, batch: MicroBatch, state: State, **options: Any) -> Output:
         tokens, starts, targets = map(self.ranks.upload, batch)
-        return self.model(tokens, starts, state, targets, **options)
+        return self.model(tokens, starts, state, targets, ring=self._ring, **options)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -192,8 +196,7 @@ class Trial:
         with self.model.norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0].detach())):
             state = carry.PROCEDURES[self.config.train.carry](self, chunks, state, note)
             if self.config.evaluates:
-                with torch.no_grad():
-                    self.forward(chunks[-1], state, predict=scores_by_token)
+                self._score(chunks[-1], state)
         outputs = {"the loss": torch.stack(losses)}
         for number, stream in enumerate(streams, 1):
             outputs[f"the output of pass {number}"] = stream
@@ -203,3 +206,9 @@ class Trial:
         for number, gradient in enumerate(self._state_gradients, 1):
             outputs[f"gradient {number} across a cut"] = gradient
         return outputs
+
+    @torch.no_grad()
+    def _score(self, piece: MicroBatch, state: State) -> None:
+        """An evaluation takes whole chunks, and no ring."""
+        tokens, starts, targets = (self.ranks.upload(np.tile(array, self.split.pieces)) for array in piece)
+        self.model(tokens, starts, state, targets, predict=scores_by_token)

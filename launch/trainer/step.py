@@ -42,12 +42,12 @@ def take_step(
     is_skipped = not math.isfinite(grad_norm)
 
     if is_skipped:
-        train_state.states = [state.without_non_finite_rows() for state in train_state.states]
+        train_state.states.clear_non_finite_rows()
     if math.isfinite(loss):  # spikes are remembered too, so that a lasting change of level is soon accepted
         train_state.recent_losses = [*train_state.recent_losses, loss][-REMEMBERED_LOSSES:]
     train_state.step += 1
     train_state.cursors = batch.cursors
-    train_state.tokens += config.data.lanes * config.data.chunk * len(batch.groups[0])
+    train_state.tokens += config.data.lanes * config.data.chunk * layout.split.chunks * len(batch.groups[0])
 
     values["grad_norm"] = grad_norm
     values["lr"] = rates["memory"]
@@ -66,17 +66,20 @@ def _accumulate_gradient(
     The sums stay on the device until the last pass, so the host never waits for a micro-batch.
     """
     targets = _count_targets(batch, engine.ranks)
+    states = train_state.states
     losses = []
     statistics = []
     for group, (lanes, chunks) in enumerate(zip(layout.groups, batch.groups, strict=True)):
-        outcome = passes(engine, chunks, train_state.states[group], targets)
-        train_state.states[group] = outcome.state
+        is_last = group == len(layout.groups) - 1
+        outcome = passes(engine, chunks, states.fetch(group), targets, is_last)
+        states.keep(group, outcome.state)
         losses.append(outcome.losses)
         statistics.append(outcome.statistics[:, :, : len(lanes)].flatten(1))  # the other rows are filler
+    engine.end_passes()
 
     loss = torch.cat(losses).double().sum() / targets
-    chunks_in_step = engine.config.data.lanes * len(batch.groups[0])
-    means = torch.cat(statistics, 1).double().sum(1) / chunks_in_step
+    rows_in_step = engine.config.data.lanes * layout.split.ranks * len(batch.groups[0])
+    means = torch.cat(statistics, 1).double().sum(1) / rows_in_step
     totals = engine.ranks.all_reduce_sum(torch.cat([loss[None], means])).tolist()
     return dict(zip(["loss", *outcome.names], totals, strict=True))
 

@@ -14,7 +14,7 @@ from deepspeed.runtime.zero import stage3, stage_1_and_2
 from longcarry.kernels import candidates, checks
 from longcarry.launch.checkpoint import saver
 from longcarry.launch.checkpoint.format import folder_name, optimizer_file, weight_file
-from longcarry.launch.trainer import loop, proof
+from longcarry.launch.trainer import loop, proof, ring_check
 from longcarry.model import replay, weights
 from tests.cuda.sources import write_hollow, write_zeros
 
@@ -35,7 +35,7 @@ def for_values():
     """Each check of a value still runs, but its result is replaced by a pass. Costly values on the host are skipped."""
     for module in (bf16_optimizer, stage_1_and_2, stage3):
         around(module, "is_invalid_grad_norm")(lambda judge, norm: judge(norm) and False)
-    for module in (checks, proof, replay):
+    for module in (checks, proof, replay, ring_check):
         around(module, "relative_error")(lambda measure, *pair: min(measure(*pair), 0.0))
 
     around(candidates, "worst_piece")(lambda measure, *pair: min(measure(*pair), 0.0))

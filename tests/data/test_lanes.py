@@ -209,7 +209,7 @@ def test_the_order_that_saved_cursors_point_into_never_changes(corpus_of, kind, 
 
 
 def test_more_ranks_than_lanes_is_refused():
-    with pytest.raises(UserError, match=r"at most 4 ranks, or data\.lanes=5 or more"):
+    with pytest.raises(UserError, match=r"at most 4 ranks, or 5 lanes or more"):
         assign_lanes(4, 1, 0, 5)
 
 

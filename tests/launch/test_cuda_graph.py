@@ -16,6 +16,7 @@ def train_on_a_stand_in(mistake, arguments):
     class Recording:
         def __init__(self, engine, count):
             self.chunks = [filler(engine)] * count
+            self.host_seconds = 0
 
         def replay(self, engine, chunks, state, targets):
             if mistake == "an ignored state":

@@ -50,14 +50,17 @@ def random_rows(rows, chunk):
 
 
 def step_on(engine, rows, states):
+    from longcarry.launch.trainer.lane_states import LaneStates
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
     layout = assign_lanes(len(rows.tokens), 1, engine.ranks.rank, engine.ranks.size)
     groups = [[MicroBatch(*(array[list(lanes)] for array in rows))] for lanes in layout.groups]
-    train_state = TrainState(states)
+    train_state = TrainState(LaneStates(engine, len(states)))
+    for group, state in enumerate(states):
+        train_state.states.keep(group, state)
     values = take_step(engine, layout, Batch(groups, {}), schedules_of(engine.config), train_state)
-    states[:] = train_state.states
+    states[:] = train_state.states.at_rest()
     return values
 
 
@@ -230,6 +233,7 @@ def graphs_after_the_dry_step(ranks, config):
 
     from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.dry_step import start_engine
+    from longcarry.launch.trainer.lane_states import LaneStates
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
@@ -238,7 +242,7 @@ def graphs_after_the_dry_step(ranks, config):
         start_engine(engine, lambda name, shape: initial_weight(config.model, config.seed, name, shape))
         at_start = counters["stats"]["unique_graphs"]
         batch = Batch([[random_rows(1, 16) for _ in range(3)]], {})
-        train_state = TrainState([engine.zero_state()])
+        train_state = TrainState(LaneStates(engine, 1))
         coordinator = engine._deepspeed.optimizer.parameter_offload.get_param_coordinator()
         with mock.patch.object(coordinator, "_invalidate_trace", wraps=coordinator._invalidate_trace) as lost:
             take_step(engine, assign_lanes(1, 1, 0, 1), batch, schedules_of(engine.config), train_state)

@@ -24,6 +24,7 @@ CHUNK = 5
 def gradients(ranks, config, weights, rows):
     from longcarry.launch.engine.engine import Engine
     from longcarry.launch.trainer.dry_step import start_engine
+    from longcarry.launch.trainer.lane_states import LaneStates
     from longcarry.launch.trainer.state import TrainState
     from longcarry.launch.trainer.step import take_step
 
@@ -33,9 +34,9 @@ def gradients(ranks, config, weights, rows):
     start_engine(engine, lambda name, _: weights[name])
     parts = (np.split(array[ranks.rank, None], CHUNKS, 1) for array in rows)
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, chunk)) for chunk in zip(*parts, strict=True)]], {})
-    train_state = TrainState([engine.zero_state()])
+    train_state = TrainState(LaneStates(engine, 1))
     take_step(engine, layout, batch, schedules_of(config), train_state)
-    return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states[0].layers[1].memories["c"]
+    return {name: engine.get(name, "exp_avg") for name in weights}, train_state.states.fetch(0).layers[1].memories["c"]
 
 
 @pytest.mark.parametrize(

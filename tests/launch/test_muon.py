@@ -1,14 +1,13 @@
 """Muon's iteration, and its stacks on several ranks. test_layouts.py holds whole runs to one plain process."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
-from longcarry.launch.optim import muon, optimizer
+from longcarry.launch.optim import dealing, muon, optimizer
 from longcarry.launch.optim.muon import iteration_dtype, orthogonalised
 from tests.launch.plain import newton_schulz
 from tests.launch.ranks import on_ranks
@@ -75,8 +74,8 @@ def test_each_matrix_of_a_stack_has_its_own_scale_even_beyond_fp16s_range(shape)
 
 
 def one_update(ranks, config, stack_values):
-    with mock.patch.object(optimizer, "STACK_VALUES", stack_values):
-        engine = started(config, ranks)
+    dealing.STACK_VALUES = stack_values
+    engine = started(config, ranks)
     before = whole(engine, "weight")
     rows = random_rows(ranks.size, 16)
     own = type(rows)(*(array[ranks.rank :][:1] for array in rows))

@@ -18,7 +18,8 @@ from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.cli import main
 from longcarry.launch.corpora import open_corpora
 from longcarry.launch.engine.engine import Engine
-from longcarry.launch.trainer.state import restore, snapshot
+from longcarry.launch.trainer.snapshot import snapshot
+from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
 from tests.launch.ranks import column, metrics, on_ranks, train, try_to_train
 from tests.support import ROOT
