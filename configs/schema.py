@@ -1,5 +1,6 @@
 """Every key of a run's configuration. docs/configuration.md says what each one does."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -15,18 +16,36 @@ from pydantic import (
     model_validator,
 )
 
-from longcarry.configs.data import DataConfig, is_url
+from longcarry.configs.data import DataConfig, is_url, without_credentials
 from longcarry.configs.own_memory import MemoryName, OwnMemoryConfig, module_of, run_code
 from longcarry.configs.section import Beta, Name, NonNegativeInt, PositiveInt, Section, Share
 
 
 def _on_a_file_system(path: str) -> str:
     if is_url(path):
-        raise ValueError("a run lies in a folder that every node shares, not at a URL; copy it from or to there")
+        raise ValueError("a run lies in a folder that every node shares, not at a URL; checkpoint.url copies it there")
     return path
 
 
+def folder_or_url(place: str) -> str:
+    """Check the address of a run or a checkpoint. A URL loses its last slash, so that names can be joined to it."""
+    if not is_url(place):
+        return place
+    url = without_credentials(place).rstrip("/")
+    if not re.fullmatch(r"(file:///|(?!file:)\w+://)[^/*\[][^*\[]*", url) or "::" in url:
+        raise ValueError("a URL names one folder, without * or [, as in s3://bucket/run or file:///mnt/run")
+    return url
+
+
+def _a_url(place: str) -> str:
+    if not is_url(place):
+        raise ValueError("give a URL, such as s3://bucket/run, or file:///mnt/run for a folder")
+    return place
+
+
 Folder = Annotated[Name, AfterValidator(_on_a_file_system)]
+FolderOrUrl = Annotated[Name, AfterValidator(folder_or_url)]
+Url = Annotated[FolderOrUrl, AfterValidator(_a_url)]
 
 
 class DSRNConfig(Section):
@@ -233,7 +252,8 @@ class CheckpointConfig(Section):
     minutes: PositiveFloat | None = 30.0
     keep: PositiveInt = 3
     milestones: PositiveInt | None = None
-    branch_from: Folder | None = None
+    url: Url | None = None
+    branch_from: FolderOrUrl | None = None
 
     def is_milestone(self, step: int) -> bool:
         return self.milestones is not None and step % self.milestones == 0

@@ -8,16 +8,20 @@ from typing import NamedTuple
 from safetensors.torch import load
 from torch import Tensor
 
+from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_conversion
 from longcarry.configs.pretrained import place_of
-from longcarry.configs.schema import ModelConfig
+from longcarry.configs.schema import ModelConfig, folder_or_url
+from longcarry.data.files.storage import cache_folder, digest
 from longcarry.data.tokenizer import Tokenizer, TokenizerRecord
 from longcarry.data.tokenizer.exported import exported_settings, exported_spec
 from longcarry.data.tokenizer.spec import CHAT_TEMPLATE, SPEC
+from longcarry.launch.checkpoint import remote
 from longcarry.launch.checkpoint.divergence import require_sound
 from longcarry.launch.checkpoint.format import (
     Checkpoint,
+    folder_name,
     is_checkpoint,
     newest_checkpoint,
     read_checkpoint,
@@ -51,7 +55,9 @@ def open_model(
 
 def find_model(path: str, trust_code: bool = False) -> Saved:
     folder = Path(place_of(path))
-    if (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
+    if is_url(path):
+        checkpoint = _cached_checkpoint(path)
+    elif (folder / "checkpoints").is_dir() and not (folder / "config.json").exists():
         checkpoint = _checkpoint_of_run(folder)
     elif is_checkpoint(folder):
         checkpoint = read_checkpoint(folder)
@@ -71,6 +77,29 @@ def _checkpoint_of_run(run_dir: Path) -> Checkpoint:
     if checkpoint is None:
         raise UserError(f"the run in {run_dir} has no checkpoint yet")
     require_sound(checkpoint)
+    return checkpoint
+
+
+def _cached_checkpoint(address: str) -> Checkpoint:
+    """Download the weights and the tokenizer of a checkpoint, or of a run's newest, into the cache folder."""
+    try:
+        url = folder_or_url(address)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    places = remote.checkpoints_at(url)
+    if not places:
+        raise UserError(f"{url} is neither a checkpoint nor a run that has one")
+    newest = places[-1]
+    record = remote.read_record(newest)
+    run_dir = cache_folder() / "models" / digest(newest, record.crc32)
+    checkpoint = Checkpoint(run_dir / "checkpoints" / folder_name(record.step), record, newest)
+    if newest != url:
+        require_sound(checkpoint)
+    for file in record.crc32:
+        if file.startswith("weights/"):
+            remote.download(checkpoint, file)
+    remote.download_tokenizer(checkpoint, run_dir)
+    remote.complete_download(checkpoint)
     return checkpoint
 
 

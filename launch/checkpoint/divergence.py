@@ -41,7 +41,7 @@ def require_sound(checkpoint: Checkpoint) -> None:
         sound = last_sound_checkpoint(checkpoint.path.parent, checkpoint.record.step, skipped)
         instead = f", or the last sound one, {sound}" if sound else ""
         raise UserError(
-            f"{checkpoint.path} was saved after a gradient that was not finite, so its weights may have diverged; "
+            f"{checkpoint.place} was saved after a gradient that was not finite, so its weights may have diverged; "
             f"name that checkpoint to use it anyway{instead}"
         )
 

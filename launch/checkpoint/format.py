@@ -16,13 +16,14 @@ from pydantic import BaseModel
 
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import lock
-from longcarry.configs.schema import ModelConfig
+from longcarry.configs.schema import CheckpointConfig, ModelConfig
 from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.checkpoint.stream import Stream
 from longcarry.launch.optim.schedule import Schedules
 
 RECORD = "checkpoint.json"
 KEEP = "KEEP"  # a checkpoint with this file in it is never deleted
+ORIGIN = ".origin"  # in a run folder: the download of a checkpoint that the run branches from
 VERSION = 2
 PARTS = ("weights", "optimizer", "lanes")
 
@@ -57,13 +58,23 @@ class Checkpoint:
 
     path: Path
     record: Record
+    url: str | None = None  # where it is, if it has yet to be downloaded to `path` or was downloaded from there
+
+    @property
+    def place(self) -> str:
+        """Where the user knows it to be."""
+        return self.url or str(self.path)
+
+    def share_of(self, rank: int, ranks: int) -> list[str]:
+        """The files that fall to one rank, when all share the work on them."""
+        return list(self.record.crc32)[rank::ranks]
 
     def belongs_to(self, run_dir: Path) -> bool:
         return self.path.parent == run_dir / "checkpoints"
 
 
 class Damaged(UserError):
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path | str) -> None:
         super().__init__(file)
         self.file = file
 
@@ -82,16 +93,32 @@ def read_checkpoint(path: Path) -> Checkpoint:
             file = stack.enter_context((path / RECORD).open("rb"))
             lock(file, fcntl.LOCK_SH)
             # Read it by name, and not from `file`, to notice if the run deleted it before we had the lock.
-            fields = json.loads((path / RECORD).read_bytes())
-            if fields.pop("own_crc32") != _checksum(fields):
-                raise Damaged(path / RECORD)
-        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            data = (path / RECORD).read_bytes()
+        except FileNotFoundError:
             raise Damaged(path / RECORD) from None
-        if fields["version"] > VERSION:
-            raise UserError(f"{path} has format version {fields['version']}; upgrade longcarry to read it")
-        checkpoint = Checkpoint(path, Record.model_validate(fields))
+        checkpoint = Checkpoint(path, parse_record(data, path))
         weakref.finalize(checkpoint, stack.pop_all().close)
     return checkpoint
+
+
+def parse_record(data: bytes, place: Path | str) -> Record:
+    """`data` is the checkpoint.json of the checkpoint at `place`."""
+    try:
+        fields = json.loads(data)
+        is_whole = fields.pop("own_crc32") == _checksum(fields)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        is_whole = False
+    if not is_whole:
+        raise Damaged(f"{place}/{RECORD}")
+    if fields["version"] > VERSION:
+        raise UserError(f"{place} has format version {fields['version']}; upgrade longcarry to read it")
+    return Record.model_validate(fields)
+
+
+def is_permanent(path: Path, config: CheckpointConfig) -> bool:
+    """Whether the checkpoint is never to be deleted."""
+    record = read_checkpoint(path).record
+    return record.milestone or config.is_milestone(record.step) or (path / KEEP).exists()
 
 
 def retry_if_pruned[T](choose_and_read: Callable[[], T]) -> T:
@@ -100,7 +127,8 @@ def retry_if_pruned[T](choose_and_read: Callable[[], T]) -> T:
         try:
             return choose_and_read()
         except Damaged as error:
-            if error.file.name != RECORD or os.path.lexists(error.file.parent):
+            file = Path(error.file)
+            if file.name != RECORD or os.path.lexists(file.parent):
                 raise
 
 
@@ -130,9 +158,13 @@ def _checksum(fields: dict[str, Any]) -> int:
 
 def by_step(folder: Path) -> dict[int, Path]:
     """The checkpoints in a folder, oldest first."""
-    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    numbered = [(int(path.name.removeprefix("step-")), path) for path in paths]
+    numbered = [(step, path) for path in folder.glob("step-*") if (step := step_of(path.name)) is not None]
     return dict(sorted(numbered))
+
+
+def step_of(name: str) -> int | None:
+    """None if that is not the name of a checkpoint's folder."""
+    return int(name.removeprefix("step-")) if re.fullmatch(r"step-\d+", name) else None
 
 
 def folder_name(step: int) -> str:

@@ -10,6 +10,7 @@ import zlib
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
+from typing import Protocol
 
 import safetensors.torch
 from torch import Tensor
@@ -19,19 +20,28 @@ from longcarry.configs.files import fsync, lock, write_durably
 from longcarry.configs.schema import CheckpointConfig
 from longcarry.launch.checkpoint.format import (
     KEEP,
+    ORIGIN,
     PARTS,
     RECORD,
     Damaged,
     Record,
     by_step,
     folder_name,
-    read_checkpoint,
+    is_permanent,
 )
 from longcarry.launch.runtime.ranks import Ranks
 
 type Files = dict[str, dict[str, Tensor]]  # the tensors of each file, by its path in the checkpoint
 
 SECONDS_TO_FINISH_AFTER_A_CRASH = 15
+
+
+class Listener(Protocol):
+    """Is told on the first rank, from the saver's thread, what has become of a checkpoint."""
+
+    def saved(self, step: int) -> None: ...
+
+    def proved_sound(self, step: int) -> None: ...
 
 
 class Saver:
@@ -41,10 +51,11 @@ class Saver:
     training thread could start in a different order on each rank.
     """
 
-    def __init__(self, folder: Path, config: CheckpointConfig, ranks: Ranks) -> None:
+    def __init__(self, folder: Path, config: CheckpointConfig, ranks: Ranks, listener: Listener) -> None:
         self.folder = folder
         self.config = config
         self.ranks = ranks
+        self._listener = listener
         self._thread = ThreadPoolExecutor(1, "saver")
         self._given_up = threading.Event()
         self._writing: Future[None] = self._thread.submit(lambda: None)
@@ -129,15 +140,18 @@ class Saver:
         fsync(partial)
         partial.rename(self.folder / folder_name(record.step))
         fsync(self.folder)
+        self._listener.saved(record.step)
 
     def _prune(self, last_save: Future[None]) -> None:
         last_save.result()  # a save that failed deletes nothing
-        oldest_first = list(by_step(self.folder).items())
-        for step, path in oldest_first[: -self.config.keep]:
+        shutil.rmtree(self.folder.parent / ORIGIN, ignore_errors=True)
+        saved = by_step(self.folder)
+        for path in list(saved.values())[: -self.config.keep]:
             with suppress(Damaged):  # a damaged one stays, as it may have been a milestone
-                is_milestone = self.config.is_milestone(step) or read_checkpoint(path).record.milestone
-                if not (is_milestone or (path / KEEP).exists()):
+                if not is_permanent(path, self.config):
                     _delete_unless_in_use(path)
+        if saved:
+            self._listener.proved_sound(max(saved))
 
 
 def keep_for_good(checkpoint: Path, reason: str) -> None:

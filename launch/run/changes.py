@@ -38,6 +38,7 @@ FREE = (
     "checkpoint.minutes",
     "checkpoint.keep",
     "checkpoint.milestones",
+    "checkpoint.url",
     "log",
 )
 # These paths may change as long as what they hold does not:

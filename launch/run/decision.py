@@ -16,6 +16,7 @@ from longcarry.launch.optim.schedule import Schedules, schedules_of
 from longcarry.launch.run.changes import Changes, checkpoint_conflicts, config_changes, stream_changes
 from longcarry.launch.run.history import Start, read_history
 from longcarry.launch.run.run_folder import require_nothing_in_the_way, resolved
+from longcarry.launch.run.run_url import history_at
 from longcarry.launch.saved import check_source
 from longcarry.model.weights import first_weights, shapes_of
 
@@ -33,12 +34,13 @@ def decide_start(config: Config, mixture: Mixture, checkpoint: Checkpoint | None
     run_dir = Path(config.run_dir)
     history = read_history(run_dir)
     own = checkpoint if checkpoint and checkpoint.belongs_to(run_dir) else None
-    if not (history or own):
+    if not history and (own is None or own.url):  # the folder is new, or was lost
         require_nothing_in_the_way(run_dir)
+        history = history_at(config.checkpoint.url)
     changes = _changes(config, mixture, history, own)
     # A start that failed before its first step has left nothing to protect.
     if own or _has_logged_a_step(run_dir):
-        _require_the_same_experiment(config, changes, amend, can_branch=own is not None)
+        _require_the_same_experiment(config, changes, amend, own)
     else:
         changes = Changes([*changes.fixed, *changes.amendable, *changes.free], [], [])
     start = Start(
@@ -76,7 +78,7 @@ def _resume(checkpoint: Checkpoint, start: Start, history: list[Start]) -> Decis
         line = f"nothing to do: {config.run_dir} has reached step {start.step}; raise train.steps to go on"
         return Decision([line], None, {})
     schedules, lines_on_rates = _schedules(checkpoint, config)
-    lines = [f"resuming from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
+    lines = [f"resuming from {checkpoint.place}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
     return Decision([*lines, *lines_on_rates], [*history, start], schedules, _reason_to_keep(checkpoint, start))
 
 
@@ -94,11 +96,11 @@ def _reason_to_keep(checkpoint: Checkpoint, start: Start) -> str | None:
 def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Decision:
     config = start.config
     if conflicts := list(checkpoint_conflicts(checkpoint, config, mixture)):
-        raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(conflicts)}")
+        raise UserError(f"cannot branch from {checkpoint.place}: {'; '.join(conflicts)}")
     if start.step >= config.train.steps:
         raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
     schedules, lines_on_rates = _schedules(checkpoint, config)
-    lines = [f"branching from {checkpoint.path}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
+    lines = [f"branching from {checkpoint.place}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
     return Decision([*lines, *lines_on_rates], [*history, start], schedules)
 
 
@@ -120,17 +122,19 @@ def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkp
     return Changes(free, list(dict.fromkeys(amendable)), list(dict.fromkeys(fixed)))
 
 
-def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, can_branch: bool) -> None:
+def _require_the_same_experiment(config: Config, changes: Changes, amend: bool, own: Checkpoint | None) -> None:
     if not changes.fixed and (amend or not changes.amendable):
         return
     run_dir = config.run_folder
-    lines = [f"{run_dir} holds another experiment:"]
+    holder = config.checkpoint.url if own and own.url else run_dir
+    lines = [f"{holder} holds another experiment:"]
     lines += [f"  {change}" for change in (*changes.fixed, *changes.amendable)]
-    lines.append("To start a new run, give it a run_dir of its own")
+    places = "a run_dir and a checkpoint.url" if config.checkpoint.url else "a run_dir"
+    lines.append(f"To start a new run, give it {places} of its own")
     if is_run_config(run_dir / RUN_CONFIG):
         lines.append(f"To go on as before, {_advice_on_undoing(config)}")
-    if can_branch and not changes.fixed:
-        lines.append(f"To go on with the change in a new run, give that run_dir and checkpoint.branch_from={run_dir}")
+    if own and not changes.fixed:
+        lines.append(f"To go on with the change in a new run, give that run_dir and checkpoint.branch_from={holder}")
     if not changes.fixed:
         lines.append("To change this run from its last checkpoint on, add --amend")
     elif amend:

@@ -33,15 +33,22 @@ def read_history(run_dir: Path) -> list[Start]:
         stored = run_dir / RUN_CONFIG
         if not is_run_config(stored):
             return []
-        return [Start(action="found", step=0, config=load_config(str(stored)))]
+        written = datetime.fromtimestamp(int(stored.stat().st_mtime), UTC)  # so that each reading gives the same
+        return [Start(time=written, action="found", step=0, config=load_config(str(stored)))]
+    return parse_history(path.read_bytes(), path)
+
+
+def parse_history(data: bytes, place: Path | str) -> list[Start]:
     try:
-        return [Start.model_validate_json(line) for line in path.read_bytes().splitlines()]
+        return [Start.model_validate_json(line) for line in data.splitlines()]
     except ValidationError:
-        raise UserError(
-            f"{path} is damaged, or a newer longcarry wrote it; move it away, and {RUN_CONFIG} takes its place"
-        ) from None
+        advice = f"; move it away, and {RUN_CONFIG} takes its place" if isinstance(place, Path) else ""
+        raise UserError(f"{place} is damaged, or a newer longcarry wrote it{advice}") from None
+
+
+def history_bytes(starts: list[Start]) -> bytes:
+    return "".join(f"{start.model_dump_json()}\n" for start in starts).encode()
 
 
 def write_history(run_dir: Path, starts: list[Start]) -> None:
-    lines = "".join(f"{start.model_dump_json()}\n" for start in starts)
-    write_atomically(run_dir / HISTORY, lines.encode())
+    write_atomically(run_dir / HISTORY, history_bytes(starts))

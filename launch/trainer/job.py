@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from longcarry.configs.errors import UserError
@@ -21,7 +22,8 @@ from longcarry.launch.plan import summary
 from longcarry.launch.run import run_folder
 from longcarry.launch.run.decision import Decision, decide_start
 from longcarry.launch.run.history import write_history
-from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
+from longcarry.launch.run.resume import find_checkpoint, find_checkpoint_in, limit_restarts, set_aside_after
+from longcarry.launch.run.uploader import Uploader
 from longcarry.launch.runtime import device_choice
 from longcarry.launch.runtime.kernel_choice import back_end_of, choose_execution, is_compiled, require_fp8
 from longcarry.launch.runtime.ranks import Ranks
@@ -42,8 +44,11 @@ def train(config: Config, ranks: Ranks, amend: bool = False) -> int:
         job = Job(config, ranks, amend, resources)
         if job.decision.history is None:
             ranks.say("\n".join(job.decision.lines))
+            job.uploader.start()
+            job.uploader.finish(is_run_over=True)
             return 0
         stop = job.train_stages()
+        job.uploader.finish(is_run_over=job.step == config.train.steps)
     if job.step == config.train.steps:
         ranks.say(f"finished; to see the curves: tensorboard --logdir {config.run_folder}")
         return 0
@@ -61,8 +66,10 @@ class Job:
         self.resources = resources
         self.config = ranks.on_rank_zero(lambda: with_held_out(given))
         self.mixture, self.held_out = ranks.on_rank_zero(lambda: open_corpora(self.config, given.run_folder))
-        self.checkpoint = find_checkpoint(self.config, ranks)  # the one that the next stage starts from
-        self.decision = ranks.on_rank_zero(lambda: decide_start(given, self.mixture, self.checkpoint, amend))
+        decide = partial(decide_start, given, self.mixture, amend=amend)
+        self.checkpoint = find_checkpoint(self.config, ranks, decide)  # the one that the next stage starts from
+        self.decision = ranks.on_rank_zero(lambda: decide(self.checkpoint))
+        self.uploader = resources.enter_context(closing(Uploader(self.config, ranks)))
         self.step = self.checkpoint.record.step if self.checkpoint else 0
         self.gpus = ""
         self.choices: device_choice.Choices = {}
@@ -117,7 +124,7 @@ class Job:
         """Record this start in the run folder. It comes last, so that a failed start leaves the run as it was."""
         config = self.config
         run_dir = config.run_folder
-        saver = Saver(run_dir / "checkpoints", config.checkpoint, self.ranks)
+        saver = Saver(run_dir / "checkpoints", config.checkpoint, self.ranks, self.uploader)
         self.resources.callback(saver.close)
         metrics = None
         if self.ranks.is_first:
@@ -126,11 +133,12 @@ class Job:
                 device_choice.keep_for_run(run_dir, self.gpus, self.choices)
             metrics = Metrics(run_dir, self.step, config.train.steps)
             self.resources.callback(metrics.close)
+        self.uploader.start()
         self.resources.enter_context(self.ranks.watchdog.guard())
         return saver, metrics
 
     def _checkpoint_just_saved(self) -> Checkpoint:
-        checkpoint = find_checkpoint(self.config, self.ranks)
+        checkpoint = find_checkpoint_in(self.config.run_folder, self.ranks)
         if checkpoint is None or checkpoint.record.step != self.step:
             raise UserError(f"the checkpoint of step {self.step} is not whole; run the same command again")
         return checkpoint
