@@ -4,7 +4,7 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from longcarry.configs.data import Source
+from longcarry.configs.data import Source, is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.pretrained import place_of
 from longcarry.configs.schema import Config, ModelConfig
@@ -12,6 +12,7 @@ from longcarry.data.prepare.recall import Recall
 from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.external import ExternalCorpus
 from longcarry.data.tokenizer import SPEC, NoSuchToken, TokenizerRecord, load_like, load_tokenizer
+from longcarry.launch.checkpoint import remote
 from longcarry.launch.checkpoint.format import Checkpoint, Damaged, by_step, read_checkpoint
 from longcarry.launch.model_tokenizer import tokenizer_of, tokenizer_of_checkpoint
 
@@ -123,7 +124,12 @@ def _options_for(own: TokenizerRecord) -> str:
 
 def last_checkpoint(config: Config) -> Checkpoint | None:
     """The run's newest checkpoint whose record can be read. Until it has one, the one that it branches from."""
-    for name in filter(None, (config.run_dir, config.checkpoint.branch_from)):
+    for name in filter(None, (config.run_dir, config.checkpoint.url, config.checkpoint.branch_from)):
+        if is_url(name):
+            with suppress(UserError):  # `find_checkpoint` reports what is wrong with a URL
+                if places := remote.checkpoints_at(name):
+                    return remote.describe(places[-1], config.run_folder)
+            continue
         folder = Path(place_of(name))
         for path in reversed([folder, *by_step(folder / "checkpoints").values()]):
             with suppress(Damaged, NotADirectoryError):

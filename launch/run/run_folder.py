@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from typing import IO
 
-from longcarry.configs.data import is_url
 from longcarry.configs.errors import UserError
 from longcarry.configs.files import lock, write_atomically
 from longcarry.configs.load import METRICS, RUN_CONFIG, dump_config, is_run_config
@@ -78,9 +77,7 @@ def write_tokenizer(run_dir: Path, tokenizer: Tokenizer) -> None:
 
 def resolved(config: Config) -> Config:
     """The config with absolute paths, so that it means the same from any working folder."""
-    checkpoint = config.checkpoint
-    if checkpoint.branch_from and not is_url(checkpoint.branch_from):
-        checkpoint = checkpoint.model_copy(update={"branch_from": absolute(checkpoint.branch_from)})
+    checkpoint = config.checkpoint.model_copy(update={"branch_from": absolute(config.checkpoint.branch_from)})
     model = config.model
     if model.init_from and Path(model.init_from).expanduser().exists():  # or else it is a hub name
         model = model.model_copy(update={"init_from": absolute(model.init_from)})
