@@ -22,6 +22,8 @@ RUN_CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 HISTORY = "history.jsonl"
 
+NOT_GIVEN = "(not given)"  # the path of `data.train`, where a config may do without one
+
 
 class Conversion(Section):
     seed: NonNegativeInt = 0
@@ -37,15 +39,19 @@ def load_config(
     overrides: Sequence[str] = (),
     vocab_size_of: Callable[[DataConfig], int] | None = None,
     trust_code: bool = False,
+    needs_data: bool = True,
 ) -> Config:
     """`source` is a recipe's name, a YAML file or a run folder. Each override is `dotted.key=value`.
 
     `vocab_size_of` gives `model.vocab_size` where the config does not. `trust_code` lets the code of a user's memory
-    run even though it is stored in a run or a trained model, and not named as a file.
+    run even though it is stored in a run or a trained model, and not named as a file. Without `needs_data`, a
+    missing `data.train` is `NOT_GIVEN`.
     """
     path = _locate(source, Path())
     run_dir = str(path.parent) if is_run_config(path) else f"runs/{path.stem}"
     tree = _overridden({"run_dir": run_dir} | _read(path, derived=()), overrides)
+    if not needs_data:
+        tree = merge({"data": {"train": NOT_GIVEN}}, tree)
     model = section_of(tree, "model")
     window = ModelConfig.model_fields["window"].default
     if vocab_size_of and model and not (model.get("vocab_size") or model.get("init_from")):

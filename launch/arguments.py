@@ -1,12 +1,15 @@
 """Arguments that several commands take."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from longcarry.configs.data import DataConfig, is_url
+from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config, recipe_names
 from longcarry.configs.schema import Config
+from longcarry.launch.absent import is_absent
 
 
 def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> None:
@@ -18,15 +21,20 @@ def add_config(parser: argparse.ArgumentParser, default: str | None = None) -> N
     parser.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=100")
 
 
-def read_config(name: str, overrides: Sequence[str], trust_code: bool = False) -> Config:
+def read_config(name: str, overrides: Sequence[str], trust_code: bool = False, needs_data: bool = True) -> Config:
     """Like `load_config`, but a config without `model.vocab_size` gets that from its shards."""
 
     def vocab_size_of(data: DataConfig) -> int:
         from longcarry.launch.corpora import vocab_size_for  # slow to import, and seldom needed
 
+        source = data.train[min(data.train)]
+        if not needs_data and is_absent(source) and not (source.tokenizer or data.tokenizer):
+            raise UserError(
+                "model.vocab_size is to come from the shards, and there are none yet; give it, or data.tokenizer"
+            )
         return vocab_size_for(data)
 
-    return load_config(name, overrides, vocab_size_of, trust_code)
+    return load_config(name, overrides, vocab_size_of, trust_code, needs_data)
 
 
 def add_amend(parser: argparse.ArgumentParser) -> None:
@@ -51,5 +59,16 @@ def local_path(text: str) -> Path:
 def positive(text: str) -> int:
     number = int(text)
     if number < 1:
+        raise ValueError
+    return number
+
+
+def positive_list(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+def positive_number(text: str) -> float:
+    number = float(text)
+    if not 0 < number < math.inf:
         raise ValueError
     return number

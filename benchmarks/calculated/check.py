@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from benchmarks.calculated import rates
 from benchmarks.calculated.formulas import FORMULAS, Products
 from benchmarks.calculated.meter import Unpriced, bill_for
+from longcarry.launch.plan import rates
 
 SIDE = 8192
 FLOPS = 2 * SIDE**3  # What the formulas below claim. The kernels only multiply one block, to compile quickly.

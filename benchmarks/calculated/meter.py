@@ -25,9 +25,9 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from benchmarks.calculated import rates
 from benchmarks.calculated.bill import ATTENTION, COMPILED, EAGER, PRODUCTS, WRITTEN, Bill, Line
 from benchmarks.calculated.formulas import BACKWARD, FORMULAS, FORWARD, REWRITTEN, Attention
+from longcarry.launch.plan import rates
 
 # The place of the left factor among a product's arguments. The right one follows it.
 LEFT_FACTOR = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_scaled_mm_v2": 0, "addmm": 1, "baddbmm": 1}
@@ -106,7 +106,7 @@ class Meter(TorchDispatchMode):
         line.launches += launches
         line.traffic += traffic
         line.flops += flops
-        line.seconds += max(flops / rate, traffic / rates.MEMORY, launches * rates.LAUNCH)
+        line.seconds += rates.kernel_seconds(traffic, flops, rate, launches)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -9,12 +9,11 @@ import torch
 from longcarry.configs.errors import UserError
 from longcarry.data.loader.layout import Layout, assign_lanes
 from longcarry.launch.engine.engine import Engine
-from longcarry.launch.plan import carried_state
+from longcarry.launch.plan.memory import USABLE, carried_state
 from longcarry.launch.runtime.allocator import peak_memory, reset_peak_memory
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.trainer.dry_step import dry_step, filler_loss
 
-USABLE = 0.85  # the share of a rank's memory for a step; the rest is for fragmentation, evaluation and checkpoints
 MOST_FILLER = 0.03  # a larger share of filler rows would cost more than a larger micro-batch gains
 
 

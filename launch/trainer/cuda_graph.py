@@ -7,7 +7,8 @@ from longcarry.configs.errors import UserError
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.kernels.backends import PORTABLE
 from longcarry.launch.engine.engine import Engine
-from longcarry.launch.trainer.auto_batch import USABLE, memory_limit
+from longcarry.launch.plan.memory import USABLE
+from longcarry.launch.trainer.auto_batch import memory_limit
 from longcarry.launch.trainer.dry_step import filler
 from longcarry.launch.trainer.passes import GroupPasses, Outcome, take_passes
 from longcarry.model.state import State

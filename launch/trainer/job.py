@@ -17,7 +17,7 @@ from longcarry.launch.engine.engine import Engine
 from longcarry.launch.model_tokenizer import tokenizer_to_keep
 from longcarry.launch.monitoring.monitor import Monitor
 from longcarry.launch.monitoring.sinks import Metrics, supersede_after
-from longcarry.launch.plan import summary
+from longcarry.launch.plan.summary import summary
 from longcarry.launch.run import run_folder
 from longcarry.launch.run.decision import Decision, decide_start
 from longcarry.launch.run.history import write_history

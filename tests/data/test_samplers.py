@@ -23,7 +23,7 @@ from longcarry.data.shards.corpus import Corpus
 from longcarry.data.shards.external import ExternalCorpus
 from longcarry.data.shards.writer import write_shards
 from longcarry.data.tokenizer import BYTES
-from longcarry.launch.plan import summary
+from longcarry.launch.plan.summary import summary
 from tests.data.simulated import books, follow, mixed, simulated_corpus
 from tests.data.support import flip, npy, opened, text_tar, write_tar
 

@@ -6,22 +6,22 @@ The counts follow what torch saves for the backward pass. `make cuda-check` hold
 from longcarry.configs.schema import Config
 from longcarry.kernels.loss import TILE
 from longcarry.launch.engine.settings import deepspeed_config
-from longcarry.launch.runtime.precision import DTYPES
+from longcarry.launch.plan.work import Work
 from longcarry.model.memories import memories_of
 from longcarry.model.memory import InjectedMemory
 
 LIBRARY_WORKSPACES = 48 * 2**20  # cuBLAS's
 
 
-def activations(config: Config, rows: int) -> float:
+def activations(work: Work) -> float:
     """Bytes at the peak of a pass, which comes in the loss or early in the backward pass."""
+    config = work.config
     model = config.model
-    width = DTYPES[config.train.precision].itemsize
-    by_value = rows * config.data.chunk * width  # the bytes of one value for each token
-    blocks = [_layer(config)] * model.num_hidden_layers
+    by_value = work.tokens * work.width  # the bytes of one value for each token
+    blocks = [_layer(work)] * model.num_hidden_layers
     for memory in memories_of(model):
         for index in memory.layers():
-            values = memory.saved_values(index, width, _is_compiled(config))
+            values = memory.saved_values(index, work.width, _is_compiled(config))
             if isinstance(memory, InjectedMemory):
                 blocks.append(values)
             else:  # it lies inside the layer
@@ -36,8 +36,8 @@ def activations(config: Config, rows: int) -> float:
         in_backward += max(blocks)
     else:
         saved += sum(blocks)
-    passing = max(_loss(config, rows), by_value * in_backward)
-    return by_value * saved + passing + _gathered_weights(config, rows) + LIBRARY_WORKSPACES
+    passing = max(_loss(work), by_value * in_backward)
+    return by_value * saved + passing + _gathered_weights(work) + LIBRARY_WORKSPACES
 
 
 def _is_compiled(config: Config) -> bool:
@@ -54,25 +54,25 @@ def _kept_by_the_mlp(config: Config) -> int:
     return 2 if train.precision == "bf16" and train.kernels != "portable" else 3
 
 
-def _layer(config: Config) -> float:
+def _layer(work: Work) -> float:
     """The values that a layer saves for each token, without its memories. One in fp32 counts as two in bf16."""
-    model = config.model
+    model = work.config.model
     hidden = model.hidden_size
-    width = DTYPES[config.train.precision].itemsize
-    in_fp32 = 4 // width
+    in_fp32 = 4 // work.width
     keys_and_values = 2 * model.num_key_value_heads * model.head_dim
 
-    values = 6.5 * hidden + keys_and_values * (1 + model.window / config.data.chunk)
-    values += _kept_by_the_mlp(config) * model.intermediate_size
+    values = 6.5 * hidden + keys_and_values * (1 + model.window / work.length)
+    values += _kept_by_the_mlp(work.config) * model.intermediate_size
     if model.sinks:
         values += in_fp32 * (model.sinks * keys_and_values + hidden) + hidden
     return values
 
 
-def _loss(config: Config, rows: int) -> int:
+def _loss(work: Work) -> int:
     """Bytes: the head's fp32 gradient, and a tile's logits, which the Triton kernel overwrites with theirs."""
+    config = work.config
     model = config.model
-    width = DTYPES[config.train.precision].itemsize
+    width = work.width
     by_logit = width
     if config.train.kernels == "portable":
         by_logit = 2 * width if _is_compiled(config) else {2: 8, 4: 4}[width]  # eager code takes the softmax in fp32
@@ -80,14 +80,16 @@ def _loss(config: Config, rows: int) -> int:
     if config.train.fp8:  # the gradient in fp8 too, and the weight in fp8 both ways round
         by_logit += 1
         by_weight += 2
-    return model.vocab_size * (by_weight * model.hidden_size + min(rows * config.data.chunk, TILE["cuda"]) * by_logit)
+    return model.vocab_size * (by_weight * model.hidden_size + min(work.tokens, TILE["cuda"]) * by_logit)
 
 
-def _gathered_weights(config: Config, rows: int) -> int:
-    """Bytes under ZeRO-3: the head, and what is fetched ahead."""
-    if config.train.zero_stage < 3:
+def _gathered_weights(work: Work) -> int:
+    """Bytes that ZeRO-3 holds only during a pass: the head, and what is fetched ahead."""
+    train = work.config.train
+    if train.zero_stage < 3 or work.keeps_weights:
         return 0
-    limits = deepspeed_config(config, rows)["zero_optimization"]
-    head = config.model.vocab_size * config.model.hidden_size
+    if not train.activation_checkpointing:  # the saved activations refer to every gathered weight
+        return work.values * work.width
+    limits = deepspeed_config(work.config, work.layout.rows)["zero_optimization"]
     ahead = limits["stage3_max_live_parameters"] + limits["stage3_prefetch_bucket_size"]
-    return (head + ahead) * DTYPES[config.train.precision].itemsize
+    return (work.table_values + ahead) * work.width

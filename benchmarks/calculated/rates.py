@@ -1,8 +1,0 @@
-"""The H100 that every price assumes. These are estimates of what good kernels reach, and none was measured here."""
-
-# Matrix products in FLOP/s, by the bytes in an operand's element: fp8, bf16, and fp32, which has no tensor cores.
-LIBRARY_PRODUCTS = {1: 1400e12, 2: 700e12, 4: 60e12}
-TRITON_PRODUCTS = {1: 1200e12, 2: 600e12, 4: 60e12}
-SOFTMAX_ATTENTION = 280e12  # FLOP/s, on the keys that are really attended
-MEMORY = 2.8e12  # bytes a second
-LAUNCH = 2e-6  # the least seconds that any kernel takes
