@@ -22,11 +22,11 @@ SMALL_ALL_REDUCES = 6  # the count of targets, the loss, the gradient's norm, th
 class Collective(NamedTuple):
     purpose: Purpose
     kind: Kind
-    # The bytes of the larger of its input and output, on the rank where that is largest. If those that are counted
-    # together differ, this is their mean.
+    # The bytes of the larger of its input and output, on the rank where that is largest. If the calls
+    # differ, this is their mean.
     size: float
     ranks: int  # that it spans, which are neighbours
-    count: int  # in a step
+    calls: int  # in a step
     behind: Phase | None = None
 
     @property
@@ -36,8 +36,8 @@ class Collective(NamedTuple):
 
     @property
     def sent(self) -> float:
-        """The bytes that a rank sends in all `count` of them."""
-        return self.count * bytes_sent(self.kind, self.size, self.ranks)
+        """The bytes that a rank sends in all its calls."""
+        return self.calls * bytes_sent(self.kind, self.size, self.ranks)
 
 
 def step_collectives(work: Work, ranks_per_node: int) -> list[Collective]:
@@ -52,7 +52,7 @@ def step_collectives(work: Work, ranks_per_node: int) -> list[Collective]:
         zero = [_all_reductions(work), _updated_weights(work)]
     metrics = Collective("metrics", "all_reduce", 8, work.ranks, SMALL_ALL_REDUCES)
     collectives = [*zero, *_for_muon(work), *_in_the_ring(work), metrics]
-    return [collective for collective in collectives if collective.count and collective.size]
+    return [collective for collective in collectives if collective.calls and collective.size]
 
 
 def buckets_by_depth(work: Work) -> int:

@@ -37,7 +37,7 @@ def traffic_seconds(work: Work, cluster: Cluster) -> dict[Phase | None, float]:
     seconds: dict[Phase | None, float] = defaultdict(float)
     for collective in step_collectives(work, cluster.gpus_per_node):
         each = cluster.seconds(collective.kind, collective.size, collective.ranks, work.ranks)
-        seconds[collective.behind] += collective.count * each
+        seconds[collective.behind] += collective.calls * each
     return seconds
 
 

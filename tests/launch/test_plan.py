@@ -91,7 +91,7 @@ def test_the_bytes_that_each_layout_sends(keys, bytes_by_value):
 
 
 def test_under_zero_1_only_the_earlier_buckets_are_hidden_and_only_across_nodes():
-    assert [(one.count, one.hidden) for one in collectives(work(DSRN, 16), "gradients")] == [(7, True), (1, False)]
+    assert [(one.calls, one.hidden) for one in collectives(work(DSRN, 16), "gradients")] == [(7, True), (1, False)]
     assert not any(one.hidden for one in step_collectives(work(DSRN, 8), 8))
 
 
@@ -106,7 +106,7 @@ def test_traffic_is_hidden_only_while_the_backward_pass_lasts():
 
 def test_with_more_ranks_than_matrices_muon_waits_for_the_largest():
     (exchange,) = collectives(work(DSRN, 256), "Muon")
-    assert (exchange.count, exchange.size) == (2, 2 * 896 * 4864)
+    assert (exchange.calls, exchange.size) == (2, 2 * 896 * 4864)
 
 
 # A ring of 4 has one lane. `times` is how often a layer sends in a step, and each time it sends `hops` windows.
@@ -124,7 +124,7 @@ def test_with_more_ranks_than_matrices_muon_waits_for_the_largest():
 def test_the_windows_that_a_ring_sends(keys, times, hops):
     in_the_ring = collectives(work(DSRN, 4, f"data.lanes=1 {keys}"), "context")
     (windows,) = [one for one in in_the_ring if one.kind == "send"]
-    assert (windows.count, windows.size) == (24 * times * hops, 2048 * 2 * 2 * 64 * 2)
+    assert (windows.calls, windows.size) == (24 * times * hops, 2048 * 2 * 2 * 64 * 2)
 
 
 def test_the_hours_follow_the_ramp_and_the_frozen_steps():
