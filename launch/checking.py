@@ -30,7 +30,7 @@ from longcarry.launch.run.resume import Alone, find_checkpoint
 from longcarry.launch.run.run_folder import require_nothing_in_the_way, require_usable
 from longcarry.launch.saved import check_source
 from longcarry.model.audit import TOLERANCE, audit
-from longcarry.model.injector_checks import require_no_randomness
+from longcarry.model.injector_checks import require_no_randomness, require_splittable
 from longcarry.model.weights import first_weights
 
 SAMPLED_SPANS = 16
@@ -48,6 +48,8 @@ def check(config: Config, job_sizes: Sequence[int], cluster: Cluster, document: 
         verdict = decide_start(config, mixture, find_checkpoint(config, Alone()), amend).lines
 
     forecasts = [forecast(best_work(work_of(config, ranks), cluster), cluster, document) for ranks in job_sizes]
+    if any(plan.work.layout.split.ranks > 1 for plan in forecasts):
+        require_splittable(config.model)
     if config.train.micro_batch == "auto":
         print("train.micro_batch=auto is measured when the run starts; these figures are for one lane a pass")
     if len(forecasts) == 1:

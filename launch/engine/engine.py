@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.split import split_of
-from longcarry.launch.engine.reduction import BUCKETS, Reduction
+from longcarry.launch.engine.reduction import Reduction
 from longcarry.launch.engine.rings import join_ring
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.engine.update import update_in_place
-from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
+from longcarry.launch.optim.optimizer import BUCKETS, GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
 from longcarry.launch.optim.partition import slices
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks

@@ -18,8 +18,6 @@ from torch.distributed import Work
 
 from longcarry.launch.runtime.ranks import Ranks
 
-BUCKETS = 8  # into which the backbone is cut by depth
-
 
 class Reduction:
     def __init__(self, zero: BF16_Optimizer, spacers: Collection[Tensor], ranks: Ranks) -> None:

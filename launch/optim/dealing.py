@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from longcarry.launch.optim.exchange import Exchange, deal
-from longcarry.launch.optim.muon import orthogonalised
+from longcarry.launch.optim.muon import flops_for, orthogonalised
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.model.memory import Shapes
 
@@ -23,7 +23,7 @@ class Dealing:
     def __init__(self, shapes: Shapes, held: Mapping[str, np.ndarray], ranks: Ranks) -> None:
         """`held` says for each matrix how many of its values each rank holds."""
         self._names = sorted(held, key=lambda name: tuple(shapes[name]))
-        costs = [math.prod(shapes[name]) * min(shapes[name]) for name in self._names]
+        costs = [flops_for(shapes[name]) for name in self._names]
         self._exchange = Exchange([held[name] for name in self._names], deal(costs, ranks.size), ranks)
         self._stacks = list(_stacks([tuple(shapes[self._names[index]]) for index in self._exchange.owned]))
 

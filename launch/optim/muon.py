@@ -5,6 +5,8 @@ then P (X X^T) P, so several iterations can run on small square matrices, and to
 idea, the restart and the choice of fp16 are from "Gram Newton-Schulz" by Zhang, Amsel, Chen and Dao (2026).
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,13 +15,19 @@ NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 # split into runs, each of which starts from a fresh Gram matrix. Runs of one are the usual form of the iteration.
 GRAM_RUNS = (2, 3)
 USUAL_RUNS = (1, 1, 1, 1, 1)
-# At an aspect ratio r, the two forms cost as much as 4r + 14 and 10r + 5 square products.
-GRAM_FROM_RATIO = 1.5
+GRAM_FROM_RATIO = 1.5  # the aspect ratio at which the two forms cost the same
 
 
 def iteration_dtype(precision: torch.dtype, device: torch.device) -> torch.dtype:
     """bf16 has too few digits for the Gram form. fp16 has enough and is as fast, except on most CPUs."""
     return torch.float32 if precision == torch.float32 or device.type == "cpu" else torch.float16
+
+
+def flops_for(shape: Sequence[int]) -> float:
+    shorter, longer = sorted(shape)
+    ratio = longer / shorter
+    square_products = 4 * ratio + 14 if ratio > GRAM_FROM_RATIO else 10 * ratio + 5
+    return square_products * 2 * shorter**3
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:

@@ -23,6 +23,7 @@ from longcarry.model.memory import Shapes
 GROUPS = ("backbone", "memory")  # each has a learning rate, a warm-up and a count of updates of its own
 MOMENTS = ("exp_avg", "exp_avg_sq")
 MOMENTUM = MOMENTS[0]  # Muon's only slot
+BUCKETS = 8  # into which the backbone is cut by depth, where its gradients can travel during the backward pass
 
 
 def takes_muon(config: Config, name: str, shape: Sequence[int]) -> bool:
@@ -38,7 +39,7 @@ class Treatment(NamedTuple):
     group: str
 
 
-def _buffers(config: Config, shapes: Shapes, buckets: int) -> dict[Treatment, list[str]]:
+def buffers_of(config: Config, shapes: Shapes, buckets: int) -> dict[Treatment, list[str]]:
     """The names in each flat buffer, in the order in which a backward pass completes their gradients.
 
     The backbone's matrices are cut into `buckets` by depth. All else is small, and goes with the first layers.
@@ -80,7 +81,7 @@ class Optimizer(torch.optim.Optimizer):
 
         groups = []
         learning = {name: shape for name, shape in shapes.items() if parameters[name].requires_grad}
-        for treatment, names in _buffers(config, learning, buckets).items():
+        for treatment, names in buffers_of(config, learning, buckets).items():
             tensors = []
             for name in names:
                 tensors.append(parameters[name])

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from longcarry.launch.engine.settings import sums_locally
+from longcarry.launch.optim.optimizer import BUCKETS, Treatment, buffers_of
+from longcarry.launch.plan import rates
 from longcarry.launch.plan.cluster import Kind, bytes_sent
+from longcarry.launch.plan.compute import pass_time
 from longcarry.launch.plan.memory import bucket_values
 from longcarry.launch.plan.update import muon_shares
 from longcarry.launch.plan.work import Work
@@ -15,7 +18,6 @@ type Purpose = Literal["gradients", "weights", "Muon", "context", "metrics"]
 # The computation that a collective can run beside.
 type Phase = Literal["first forward", "later forwards", "backwards", "last backward"]
 
-BUCKETS = 8  # by depth, in which ZeRO-1 in bf16 reduces the gradients
 SMALL_ALL_REDUCES = 6  # the count of targets, the loss, the gradient's norm, the signal to stop, and two for the log
 
 
@@ -40,14 +42,14 @@ class Collective(NamedTuple):
         return self.calls * bytes_sent(self.kind, self.size, self.ranks)
 
 
-def step_collectives(work: Work, ranks_per_node: int) -> list[Collective]:
+def step_collectives(work: Work) -> list[Collective]:
     """Without those of an evaluation or a save."""
     if work.ranks == 1:
         return []
     if work.config.train.zero_stage == 3:
         zero = [*_zero_3_gathers(work), *_zero_3_reductions(work)]
     elif sums_locally(work.config):
-        zero = [*_reductions_by_depth(work, ranks_per_node), _updated_weights(work)]
+        zero = [*_reductions_by_depth(work), _updated_weights(work)]
     else:
         zero = [_all_reductions(work), _updated_weights(work)]
     metrics = Collective("metrics", "all_reduce", 8, work.ranks, SMALL_ALL_REDUCES)
@@ -55,24 +57,21 @@ def step_collectives(work: Work, ranks_per_node: int) -> list[Collective]:
     return [collective for collective in collectives if collective.calls and collective.size]
 
 
-def buckets_by_depth(work: Work) -> int:
-    return min(BUCKETS, work.config.model.num_hidden_layers)
+def _buffers(work: Work) -> dict[Treatment, int]:
+    """The values in each of the optimizer's flat buffers."""
+    shapes = {name: one.shape for name, one in work.parameters.items() if one.claim.learns(work.frozen)}
+    buffers = buffers_of(work.config, shapes, BUCKETS if sums_locally(work.config) else 1)
+    return {treatment: sum(work.parameters[name].size for name in names) for treatment, names in buffers.items()}
 
 
-def _reductions_by_depth(work: Work, ranks_per_node: int) -> Iterator[Collective]:
-    """Each bucket leaves when the last backward pass has finished it. The last holds the embedding too."""
-    buckets = buckets_by_depth(work)
-    embedding = 0 if work.frozen else work.table_values
-    head = 0 if work.config.model.tie_word_embeddings else embedding
-    last = embedding + (work.learning_values - embedding - head) / buckets
-    if buckets == 1:
-        last = work.learning_values
-    else:
-        is_replayed = work.config.train.cuda_graph and work.ranks <= ranks_per_node and work.layout.split.ranks == 1
-        behind: Phase | None = None if is_replayed else "last backward"
-        size = 4 * (work.learning_values - last) / (buckets - 1)
-        yield Collective("gradients", "reduce_scatter", size, work.ranks, buckets - 1, behind)
-    yield Collective("gradients", "reduce_scatter", 4 * last, work.ranks, 1)
+def _reductions_by_depth(work: Work) -> Iterator[Collective]:
+    """Each buffer leaves when the last backward pass has finished it, unless that pass is replayed from a graph."""
+    can_replay = work.config.train.cuda_graph and work.layout.split.ranks == 1
+    host_keeps_ahead = len(work.layout.groups) * sum(pass_time(work, rates.DOCUMENT)) > rates.HOST_PASS
+    sends_early = host_keeps_ahead or not can_replay
+    for treatment, values in _buffers(work).items():
+        behind: Phase | None = "last backward" if sends_early and treatment.bucket else None
+        yield Collective("gradients", "reduce_scatter", 4 * values, work.ranks, 1, behind)
 
 
 def _all_reductions(work: Work) -> Collective:
@@ -83,8 +82,8 @@ def _all_reductions(work: Work) -> Collective:
 
 
 def _updated_weights(work: Work) -> Collective:
-    buckets = buckets_by_depth(work)
-    return Collective("weights", "all_gather", work.width * work.learning_values / buckets, work.ranks, buckets)
+    buffers = len(_buffers(work))
+    return Collective("weights", "all_gather", work.width * work.learning_values / buffers, work.ranks, buffers)
 
 
 def _zero_3_gathers(work: Work) -> Iterator[Collective]:
@@ -130,7 +129,9 @@ def _zero_3_reductions(work: Work) -> Iterator[Collective]:
 def _for_muon(work: Work) -> Iterator[Collective]:
     """Whole matrices go to the ranks that orthogonalise them, and come back."""
     most_values = max(sum(matrix.size for matrix in share) for share in muon_shares(work))
-    yield Collective("Muon", "all_to_all", work.width * most_values, work.ranks, 2)
+    exchanges = 1 if sums_locally(work.config) else sum(treatment.muon for treatment in _buffers(work))
+    if most_values:
+        yield Collective("Muon", "all_to_all", work.width * most_values / exchanges, work.ranks, 2 * exchanges)
 
 
 def _in_the_ring(work: Work) -> Iterator[Collective]:

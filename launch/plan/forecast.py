@@ -41,7 +41,7 @@ def forecast(work: Work, cluster: Cluster, document: int) -> Forecast:
         work=work,
         memory=memory,
         fits=sum(memory.values()) <= room_for_a_step(work.config, cluster.gpu_memory),
-        traffic=sum(collective.sent for collective in step_collectives(work, cluster.gpus_per_node)),
+        traffic=sum(collective.sent for collective in step_collectives(work)),
         step=step,
         efficiency=alone.total / (work.ranks * step.total),
         hours=_run_seconds(work, cluster, document) / 3600,

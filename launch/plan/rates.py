@@ -13,6 +13,7 @@ LAUNCH = 2e-6  # the least seconds that any kernel takes
 HOST_LINK = 25e9  # copies between the GPU and pinned memory
 PINNING = 2e9
 HOST_MEMORY = 20e9
+HOST_PASS = 0.15  # the seconds that the host takes to launch a pass without a CUDA graph
 
 DOCUMENT = 1024  # the tokens of each document, unless another length is stated
 

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
+from longcarry.launch.optim.exchange import deal
 from longcarry.launch.plan import rates
 from longcarry.launch.plan.cluster import Cluster
-from longcarry.launch.plan.dealing import deal
 from longcarry.launch.plan.memory import lane_size
 from longcarry.launch.plan.work import Work
 
@@ -26,7 +28,7 @@ class Stall(NamedTuple):
     """Seconds."""
 
     usual: float
-    first: float  # a job's first save also pins the host memory that it copies to
+    first: float  # a job's first save also pins the host memory for the lanes' state
 
 
 def checkpoint_size(work: Work) -> int:
@@ -42,13 +44,14 @@ def disk(work: Work) -> Disk:
 
 def stall(work: Work, cluster: Cluster) -> Stall:
     """All ranks wait for the busiest writer to receive its files, and to copy them and its lanes' state to the host."""
-    files = max(map(sum, deal(_parameter_files(work), float, work.ranks)))
+    sizes = _parameter_files(work)
+    files = float(np.bincount(deal(sizes, work.ranks), sizes).max())
     lanes = sum(map(len, work.layout.groups))
-    copied = files + lanes * lane_size(work.config)
-    seconds = copied / rates.HOST_LINK
+    states = lanes * lane_size(work.config)
+    seconds = (files + states) / rates.HOST_LINK
     if work.ranks > 1:
         seconds += cluster.seconds("all_to_all", files, work.ranks, work.ranks)
-    return Stall(seconds, seconds + copied / rates.PINNING)
+    return Stall(seconds, seconds + states / rates.PINNING)
 
 
 def _parameter_files(work: Work) -> list[int]:

@@ -3,9 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from longcarry.launch.optim.optimizer import BUCKETS
 from longcarry.launch.plan import rates
 from longcarry.launch.plan.cluster import Cluster
-from longcarry.launch.plan.collectives import Phase, buckets_by_depth, step_collectives
+from longcarry.launch.plan.collectives import Phase, step_collectives
 from longcarry.launch.plan.compute import PassTime, pass_time, passes_seconds
 from longcarry.launch.plan.memory import lane_size
 from longcarry.launch.plan.update import update_seconds
@@ -35,7 +36,7 @@ def step_time(work: Work, cluster: Cluster, document: int) -> StepTime:
 def traffic_seconds(work: Work, cluster: Cluster) -> dict[Phase | None, float]:
     """The time of a step's collectives, one after another, by the phase that they run behind."""
     seconds: dict[Phase | None, float] = defaultdict(float)
-    for collective in step_collectives(work, cluster.gpus_per_node):
+    for collective in step_collectives(work):
         each = cluster.seconds(collective.kind, collective.size, collective.ranks, work.ranks)
         seconds[collective.behind] += collective.calls * each
     return seconds
@@ -48,7 +49,7 @@ def _exposed_traffic(work: Work, cluster: Cluster, time: PassTime) -> float:
         "first forward": time.forward,
         "later forwards": (work.passes + work.extra_forwards - 1) * time.forward,
         "backwards": work.passes * time.backward,
-        "last backward": time.backward * (1 - 1 / buckets_by_depth(work)),  # from when the first bucket is finished
+        "last backward": time.backward * (1 - 1 / BUCKETS),  # from when the first bucket is finished
     }
     return sum(max(0.0, seconds - lasts[phase]) for phase, seconds in traffic_seconds(work, cluster).items())
 

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 
 from longcarry.launch.engine.settings import sums_locally
-from longcarry.launch.optim.muon import GRAM_FROM_RATIO
+from longcarry.launch.optim.exchange import deal
+from longcarry.launch.optim.muon import flops_for
 from longcarry.launch.plan import rates
-from longcarry.launch.plan.dealing import deal
 from longcarry.launch.plan.work import Parameter, Work
 
 # The bytes that are read or written for each value of a rank's partition.
@@ -35,20 +35,17 @@ def update_seconds(work: Work) -> float:
 def muon_shares(work: Work) -> list[list[Parameter]]:
     """The matrices that each rank orthogonalises."""
     matrices = [parameter for parameter in work.learning if parameter.muon]
-    return deal(matrices, lambda matrix: _newton_schulz_flops(matrix.shape), work.ranks)
+    owners = deal([flops_for(matrix.shape) for matrix in matrices], work.ranks)
+    shares: list[list[Parameter]] = [[] for _ in range(work.ranks)]
+    for matrix, owner in zip(matrices, owners, strict=True):
+        shares[owner].append(matrix)
+    return shares
 
 
 def _orthogonalising(matrices: list[Parameter], width: int) -> float:
     seconds = 0.0
     for shape, count in Counter(matrix.shape for matrix in matrices).items():
-        flops = count * _newton_schulz_flops(shape)
+        flops = count * flops_for(shape)
         seconds += rates.kernel_seconds(0, flops, rates.LIBRARY_PRODUCTS[width], LAUNCHES_FOR_A_SHAPE)
         seconds += rates.kernel_seconds(3 * width * count * math.prod(shape))  # normalising them
     return seconds
-
-
-def _newton_schulz_flops(shape: tuple[int, ...]) -> float:
-    shorter, longer = sorted(shape)
-    ratio = longer / shorter
-    square_products = 4 * ratio + 14 if ratio > GRAM_FROM_RATIO else 10 * ratio + 5
-    return square_products * 2 * shorter**3

@@ -18,12 +18,12 @@ from longcarry.model.state import State
 TOLERANCE = 2e-2  # the same kernels run, but with sinks a GPU sums one gradient in no fixed order
 
 
-def fastest_passes(engine: Engine) -> GroupPasses:
+def fastest_passes(engine: Engine, groups: int = 1) -> GroupPasses:
     """Call it after the dry step. A graph computes the same as plain passes, so each rank can choose for itself."""
     if not _can_replay(engine):
         return take_passes
     engine.ranks.say("passes: replayed from a CUDA graph")
-    return GraphPasses()
+    return GraphPasses(groups)
 
 
 def _can_replay(engine: Engine) -> bool:
@@ -48,9 +48,10 @@ class GraphPasses:
     All groups of a step have the same number of chunks, so it only ever records in a step's first group.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, groups: int) -> None:
+        self._groups = groups
         self._recording: Recording | None = None
-        self._host_keeps_ahead = False  # of the device, even without the graph
+        self._host_keeps_ahead = False  # of the device, even if the last group goes without the graph
 
     def __call__(
         self, engine: Engine, chunks: list[MicroBatch], state: State, targets: Tensor, is_last: bool = False
@@ -70,7 +71,7 @@ class GraphPasses:
         began = time.perf_counter()
         outcome = self._recording.replay(engine, chunks, state, targets)
         actual = _fingerprint(engine, outcome)  # which waits for the device
-        self._host_keeps_ahead = self._recording.host_seconds < time.perf_counter() - began
+        self._host_keeps_ahead = self._recording.host_seconds < self._groups * (time.perf_counter() - began)
         noise = 1e-3 * expected.nanmedian().item()  # what rounding may leave of a gradient that should be 0
         if not torch.allclose(actual, expected, rtol=TOLERANCE, atol=noise, equal_nan=True):
             raise UserError(

@@ -29,9 +29,11 @@ from longcarry.launch.runtime.kernel_choice import back_end_of, choose_execution
 from longcarry.launch.runtime.ranks import Ranks
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.auto_batch import largest_layout
+from longcarry.launch.trainer.auto_layout import with_chosen_layout
 from longcarry.launch.trainer.loop import Trainer
 from longcarry.launch.trainer.proof import prove
 from longcarry.launch.trainer.ring_check import check_ring
+from longcarry.launch.trainer.snapshot import rehearse_a_save
 from longcarry.launch.trainer.stages import stages_after
 from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
@@ -65,7 +67,7 @@ class Job:
         """Open the data, and decide how the run goes on. `resources` closes what the job opens later."""
         self.ranks = ranks
         self.resources = resources
-        self.config = ranks.on_rank_zero(lambda: with_held_out(given))
+        self.config = with_chosen_layout(ranks.on_rank_zero(lambda: with_held_out(given)), ranks)
         self.mixture, self.held_out = ranks.on_rank_zero(lambda: open_corpora(self.config, given.run_folder))
         decide = partial(decide_start, given, self.mixture, amend=amend)
         self.checkpoint = find_checkpoint(self.config, ranks, decide)  # the one that the next stage starts from
@@ -93,6 +95,7 @@ class Job:
                 ranks.say(summary(config, layout, ranks.size, ranks.device.type, self.mixture))
                 ranks.say("\n".join(self.decision.lines))
             train_state = restore(engine, layout, stream_of(config, self.mixture), self.checkpoint)
+            rehearse_a_save(engine)
             if number == 0:
                 saver, metrics = self._open_outputs(tokenizer)
             self.checkpoint = None  # this releases its lock, so that it can be pruned

@@ -48,7 +48,7 @@ class Trainer:
         config = self.config
         train_state = self.train_state
         loader = batches(self.mixture, config.data, config.seed, self.layout, train_state.cursors, train_state.step)
-        passes = fastest_passes(self.engine)
+        passes = fastest_passes(self.engine, len(self.layout.groups))
         while True:
             # Take the next chunks of every lane.
             began = time.perf_counter()

@@ -29,7 +29,19 @@ class Entry(NamedTuple):
 
 def snapshot(engine: Engine, layout: Layout, train_state: TrainState) -> Files:
     """All ranks must call it together."""
-    files = _lane_files(layout, train_state) | _frozen_files(engine)
+    files = _lane_files(layout, train_state) | _frozen_files(engine) | _learning_files(engine)
+    wait_for_copies(engine.ranks.device)
+    return files
+
+
+def rehearse_a_save(engine: Engine) -> None:
+    """On a GPU, pin a save's host memory now, which torch then keeps. A lack of it shows before any step is lost."""
+    if engine.ranks.device.type == "cuda":
+        _learning_files(engine)
+
+
+def _learning_files(engine: Engine) -> Files:
+    files: Files = {}
     for entries in _rounds(engine):
         parts, held = zip(*(engine.part_of(entry.name, entry.slot) for entry in entries), strict=True)
         exchange = Exchange(held, [entry.writer for entry in entries], engine.ranks)
@@ -37,7 +49,6 @@ def snapshot(engine: Engine, layout: Layout, train_state: TrainState) -> Files:
         sizes = [math.prod(engine.shapes[entry.name]) for entry in own]
         for entry, values in zip(own, exchange.gather(parts).split(sizes), strict=True):
             files.setdefault(entry.file, {})[entry.slot] = to_host(values.view(engine.shapes[entry.name]))
-    wait_for_copies(engine.ranks.device)
     return files
 
 

@@ -10,7 +10,6 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.load import load_config
 from longcarry.data.loader.batches import Batch, MicroBatch
 from longcarry.data.loader.layout import layout_of
-from longcarry.kernels.backends import PORTABLE, triton_kernels
 from longcarry.kernels.checks import relative_error
 from longcarry.launch.optim.schedule import schedules_of
 from longcarry.model.audit import randomise_weights
@@ -43,8 +42,9 @@ def one_step(ranks, config, weights, rows):
     from longcarry.launch.trainer.step import take_step
 
     layout = layout_of(config, ranks.rank, ranks.size)
-    kernels = triton_kernels() if config.train.kernels else PORTABLE
-    engine = Engine(config, Execution(kernels, False, config.train.activation_checkpointing), layout.rows, ranks)
+    engine = Engine(
+        config, Execution(activation_checkpointing=config.train.activation_checkpointing), layout.rows, ranks
+    )
     start_engine(engine, lambda name, _: weights[name])
     pieces = [np.split(array, config.data.chunks_per_step, 1)[ranks.rank :: ranks.size] for array in rows]
     batch = Batch([[MicroBatch(*map(np.ascontiguousarray, piece)) for piece in zip(*pieces, strict=True)]], {})
@@ -70,8 +70,6 @@ def in_a_ring(config_file, ranks, rounds, *options):
 def test_a_ring_gives_the_uncut_gradient_at_each_stage(config_file, ranks):
     configs = [in_a_ring(config_file, ranks, 3, f"train.zero={zero}") for zero in (1, 2, 3)]
     configs.append(in_a_ring(config_file, ranks, 1, "train.zero=3", "train.activation_checkpointing=true"))
-    if ranks == 2:
-        configs.append(in_a_ring(config_file, ranks, 2, "train.kernels=triton"))
     model = randomise_weights(Decoder(configs[0].model))
     weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     results = on_ranks(ranks, steps_of, configs, weights)[0]

@@ -32,7 +32,7 @@ def work(recipe, ranks, keys=""):
 
 
 def collectives(its_work, purpose):
-    return [one for one in step_collectives(its_work, 8) if one.purpose == purpose]
+    return [one for one in step_collectives(its_work) if one.purpose == purpose]
 
 
 @pytest.mark.parametrize(
@@ -86,17 +86,19 @@ def test_a_collective_takes_the_links_that_its_ranks_span(kind, ranks, speed):
 )
 def test_the_bytes_that_each_layout_sends(keys, bytes_by_value):
     step = work(LARGE, 128, f"data.chunks_per_step=2 {keys}")
-    sent = sum(one.sent for one in step_collectives(step, 8))
+    sent = sum(one.sent for one in step_collectives(step))
     assert sent == pytest.approx(step.values * bytes_by_value * 127 / 128, 1e-6)
 
 
-def test_under_zero_1_only_the_earlier_buckets_are_hidden_and_only_across_nodes():
-    assert [(one.calls, one.hidden) for one in collectives(work(DSRN, 16), "gradients")] == [(7, True), (1, False)]
-    assert not any(one.hidden for one in step_collectives(work(DSRN, 8), 8))
+def test_under_zero_1_only_the_earlier_buckets_are_hidden_and_only_if_the_host_keeps_ahead():
+    step = work(DSRN, 16)
+    exposed = sum(one.size for one in collectives(step, "gradients") if not one.hidden)
+    assert 4 * step.table_values < exposed < 4 * step.values / 3
+    assert not any(one.hidden for one in step_collectives(work(DSRN, 128)))
 
 
 def test_traffic_is_hidden_only_while_the_backward_pass_lasts():
-    step = work(DSRN, 64)
+    step = work(DSRN, 32)
     fast = traffic_seconds(step, Cluster())
     assert step_time(step, Cluster(), DOCUMENT).exposed_traffic == pytest.approx(fast[None])
     slow = Cluster(ring=GB)

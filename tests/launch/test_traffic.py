@@ -9,7 +9,11 @@ import torch
 import torch.distributed as dist
 
 from longcarry.configs.load import load_config
+from longcarry.data.loader.batches import Batch
 from longcarry.data.loader.layout import layout_of
+from longcarry.launch.optim.schedule import schedules_of
+from longcarry.launch.plan.collectives import step_collectives
+from longcarry.launch.plan.work import work_of
 from tests.launch.ranks import column, on_ranks, train
 from tests.launch.test_engine import random_rows, started, whole
 
@@ -99,6 +103,40 @@ def test_muon_takes_few_collectives_and_a_rank_receives_only_what_it_writes(conf
         assert received == sum(tensor.nbytes for tensor in saved.values()) == pytest.approx(in_all / 3, rel=0.05)
         assert all(torch.equal(tensor, expected[key]) for key, tensor in saved.items())
     assert sorted(key for result in results for key in result[2]) == sorted(expected)
+
+
+def collectives_of_a_step(ranks, config):
+    """The bytes of each call, by kind."""
+    from deepspeed import comm
+
+    from longcarry.launch.trainer.lane_states import LaneStates
+    from longcarry.launch.trainer.state import TrainState
+    from longcarry.launch.trainer.step import take_step
+
+    layout = layout_of(config, ranks.rank, ranks.size)
+    engine = started(config, ranks)
+    batch = Batch([[random_rows(1, 16) for _ in range(2)]], {})
+    with (
+        all_to_alls() as exchanged,
+        mock.patch.object(comm, "reduce_scatter_fn", wraps=comm.reduce_scatter_fn) as reduce,
+        mock.patch.object(comm, "all_gather_into_tensor", wraps=comm.all_gather_into_tensor) as gather,
+    ):
+        take_step(engine, layout, batch, schedules_of(config), TrainState(LaneStates(engine, 1)))
+    return {
+        ("all_to_all", "send"): exchanged,
+        ("reduce_scatter",): [call.args[1].nbytes for call in reduce.call_args_list],
+        ("all_gather",): [call.args[0].nbytes for call in gather.call_args_list],
+    }
+
+
+def test_the_calculated_collectives_are_those_of_real_ranks(config_file):
+    options = ["data.lanes=1", "data.chunks_per_step=4", "train.carry=exact", "train.precision=bf16"]
+    config = load_config(str(config_file), [*options, "optimizer.name=muon"])
+    planned = step_collectives(work_of(config, 2))
+    for kinds, sizes in on_ranks(2, collectives_of_a_step, config)[0].items():
+        alike = [collective for collective in planned if collective.kind in kinds]
+        assert len(sizes) == sum(collective.calls for collective in alike), kinds
+        assert sum(sizes) == pytest.approx(sum(collective.calls * collective.size for collective in alike), rel=0.03)
 
 
 def test_keeping_waiting_lanes_on_the_host_changes_no_bit(config_file, tmp_path):
