@@ -21,7 +21,8 @@ from longcarry.launch.plan import summary
 from longcarry.launch.run import run_folder
 from longcarry.launch.run.decision import Decision, decide_start
 from longcarry.launch.run.history import write_history
-from longcarry.launch.run.resume import find_checkpoint, limit_restarts, set_aside_after
+from longcarry.launch.run.restarts import limit_restarts
+from longcarry.launch.run.resume import find_checkpoint, set_aside_after
 from longcarry.launch.runtime import device_choice
 from longcarry.launch.runtime.kernel_choice import back_end_of, choose_execution, is_compiled, require_fp8
 from longcarry.launch.runtime.ranks import Ranks
