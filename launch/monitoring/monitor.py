@@ -1,6 +1,7 @@
 """What is measured and logged after a step. To add a metric, add it to the values in `Monitor.log`."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from longcarry.data.loader import samplers
@@ -16,7 +17,9 @@ from longcarry.launch.monitoring import throughput
 from longcarry.launch.monitoring.memory_health import memory_health
 from longcarry.launch.monitoring.samples import continuation
 from longcarry.launch.monitoring.sinks import Metrics
+from longcarry.launch.monitoring.stragglers import Stragglers
 from longcarry.launch.runtime.allocator import peak_memory
+from longcarry.launch.runtime.environment import node_name
 from longcarry.model.flops import flops_per_token
 
 
@@ -25,15 +28,22 @@ class Timing(NamedTuple):
 
     step: float  # including the wait for data
     data_wait: float
+    passes: float
 
 
-class Monitor(NamedTuple):
+@dataclass
+class Monitor:
+    """All ranks must build it together."""
+
     engine: Engine
     layout: Layout
     mixture: Mixture
     held_out: dict[str, Corpus]
     tokenizer: Tokenizer
     metrics: Metrics | None  # only the first rank has them
+
+    def __post_init__(self) -> None:
+        self._stragglers = Stragglers(self.engine.ranks.gather(node_name()))
 
     def log(
         self, step: int, cursors: Mapping[int, Cursor], values: dict[str, float], timing: Timing, is_last: bool
@@ -58,14 +68,24 @@ class Monitor(NamedTuple):
         engine = self.engine
         config = engine.config
         ranks = engine.ranks
-        own = [timing.step, timing.data_wait, peak_memory(ranks.device)]
-        seconds, data_wait, memory = ranks.all_reduce_max(own).tolist()
+        own_work = [0.0] * ranks.size  # each rank fills only its own place, so the maximum gathers them
+        own_work[ranks.rank] = timing.data_wait + timing.passes
+        own = [timing.step, timing.data_wait, peak_memory(ranks.device), *own_work]
+        seconds, data_wait, memory, *work = ranks.all_reduce_max(own).tolist()
         rate = config.data.lanes * config.data.chunk * config.data.chunks_at(step) / seconds
         speed = {"tokens_per_s": rate, "data_wait_s": data_wait, "peak_memory_gib": memory / 2**30}
         if peak := throughput.peak_flops(config, ranks.device):
             flops = flops_per_token(config.model, engine.shapes, attended_keys, engine.frozen)
             speed["mfu"] = rate * flops / (peak * ranks.size)
-        return speed
+        return speed | self._watch_for_stragglers(step, work, seconds)
+
+    def _watch_for_stragglers(self, step: int, work: list[float], seconds: float) -> dict[str, float]:
+        if not self.metrics or len(work) == 1:
+            return {}
+        if lines := self._stragglers.watch(work, seconds):
+            self.metrics.tell(lines)
+            self.metrics.text(step, "slow_ranks", "\n".join(lines))
+        return self._stragglers.metrics()
 
     def _tokens_by_source(self, cursors: Mapping[int, Cursor]) -> dict[str, float]:
         parts = self.mixture.parts

@@ -20,7 +20,7 @@ from longcarry.launch.runtime.console import say
 
 SUPERSEDED = "metrics.superseded.jsonl"
 SECONDS_BETWEEN_LINES = 10
-SPEED = ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")
+SPEED = ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s", "median_work_s", "slowest_work_s", "slowest_rank")
 
 
 class Metrics:
