@@ -11,9 +11,14 @@ import select
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from longcarry.configs.errors import UserError
 from longcarry.launch import commands
+from longcarry.launch.runtime.reports import report_refusal
+
+# How a network file system or a disk fails on one node, or for a while. Another try may succeed.
+PASSING_FAULTS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.ENOMEM)
 
 
 def script(*first: str) -> None:
@@ -49,19 +54,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options = _parse(arguments)
         options.run(options)
     except UserError as error:
-        sys.exit(f"longcarry: {error}")
+        _fail(error, str(error))
     except OSError as error:
         if isinstance(error, BrokenPipeError) and _reader_has_left():
             sys.exit(128 + signal.SIGPIPE)
         if error.filename is None and error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        sys.exit(f"longcarry: {error.filename or 'cannot write'}: {error.strerror}")
+        _fail(error, f"{error.filename or 'cannot write'}: {error.strerror}")
     except RuntimeError as error:
         if "home directory" not in str(error):  # which is how pathlib refuses ~data, wherever a path is expanded
             raise
-        sys.exit("longcarry: a path begins with ~NAME, and there is no such user; ~/NAME lies in your home folder")
+        _fail(error, "a path begins with ~NAME, and there is no such user; ~/NAME lies in your home folder")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+
+
+def _fail(error: Exception, message: str) -> NoReturn:
+    causes = (error, error.__context__)
+    may_pass = any(isinstance(cause, OSError) and cause.errno in PASSING_FAULTS for cause in causes)
+    if not may_pass:
+        report_refusal(error)
+    sys.exit(f"longcarry: {message}")
 
 
 def _reader_has_left() -> bool:

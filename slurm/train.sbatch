@@ -67,22 +67,204 @@ MASTER_ADDR=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/
 export MASTER_ADDR
 unset RANK WORLD_SIZE LOCAL_RANK MASTER_PORT  # any from the submitting shell
 
-srun --nodes "$nodes" --ntasks "$ranks" --cpus-per-task "$cpus" "${geometry[@]}" \
-  --kill-on-bad-exit=1 --export=ALL "${srun_options[@]}" "${container[@]}" longcarry train "$@" &
+# The ranks report on standard error (see launch/runtime/reports.py), and srun says there which of them have died.
+# This file keeps both for all starts of the job, in lines of: START EVENT RANK NODE [DETAIL ...]
+reports=$PWD/.longcarry-$SLURM_JOB_ID.reports
+start=${SLURM_RESTART_COUNT:-0}
+((start)) || rm -f "$reports"
+if ! touch "$reports"; then
+  echo "train.sbatch: this folder cannot be written, so the job will not be requeued after a crash" >&2
+  reports=$(mktemp)
+  is_forgetful=1
+fi
+forget_unless_requeued() { [[ $(scontrol show job "$SLURM_JOB_ID") != *" Restarts=$start "* ]] || rm -f "$reports"; }
+trap forget_unless_requeued EXIT
+
+# Passes standard error on to the log, without the reports.
+take_reports() {
+  trap '' TERM USR1
+  set +e
+  local line rank
+  while IFS= read -r line || [[ $line ]]; do
+    if [[ $line =~ ^(.*)longcarry-report:\ (.*) ]]; then
+      echo "$start ${BASH_REMATCH[2]}" >>"$reports"
+      printf %s "${BASH_REMATCH[1]}"
+      continue
+    fi
+    printf '%s\n' "$line"
+    if [[ $line =~ srun:\ error:\ ([^ ]+):\ tasks?\ ([0-9,-]+): ]]; then
+      for rank in $(scontrol show hostnames "rank[${BASH_REMATCH[2]}]"); do
+        echo "$start died ${rank#rank} ${BASH_REMATCH[1]}" >>"$reports"
+      done
+    fi
+  done
+}
+
+# This start's reports of an event, as RANK NODE [DETAIL ...].
+reported() { sed -n "s/^$start $1 //p" "$reports"; }
+# The last report of an event in any start.
+last_report() { awk -v event="$1" '$2 == event { last = $0 } END { print last }' "$reports"; }
+
+# srun signals the ranks only after one has died. So if the first to die had a signal, it was somebody's request.
+was_asked_to_stop() {
+  awk -v start="$start" '
+    $1 != start { next }
+    $2 == "signalled" { signalled[$3] = 1 }
+    $2 == "died" && first == "" { first = $3 }
+    END { exit !(first in signalled) }' "$reports"
+}
+
+# The first rank to die of its own accord. If ranks on several nodes raised errors, the cause is not one node.
+node_of_crash() {
+  awk -v start="$start" '
+    $1 != start { next }
+    $2 ~ /^(cut-off|signalled)$/ { excused[$3] = 1 }
+    $2 == "crashed" { crashed[$3] = 1; if (!($4 in raised)) nodes_that_raised++; raised[$4] = 1 }
+    $2 == "died" { dead[++deaths] = $3; node[$3] = $4 }
+    $2 == "started" { node[$3] = $4 }
+    END {
+      for (death = 1; death <= deaths; death++) {
+        rank = dead[death]
+        if (rank in excused && !(rank in crashed)) continue
+        if (!(rank in crashed) || nodes_that_raised == 1) print node[rank]
+        exit
+      }
+      # Once srun ends a step, it lists no more killed ranks. But those are the ranks that left no report.
+      for (rank in node) if (!(rank in excused)) silent[node[rank]] = 1
+      for (name in silent) count++
+      if (count == 1) for (name in silent) print name
+    }' "$reports"
+}
+
+# The nodes of the ranks that are furthest behind, unless most are. A rank too frozen to give its position is last.
+nodes_of_hang() {
+  awk -v start="$start" -v nodes="$nodes" '
+    $1 != start { next }
+    $2 != "avoided" { node[$3] = $4 }
+    $2 ~ /^(stuck|cut-off|signalled)$/ && !($3 in position) { position[$3] = $5 + 0 }
+    END {
+      for (rank in node) if (!(rank in position)) position[rank] = -1
+      for (rank in node) if (least == "" || position[rank] < least) least = position[rank]
+      for (rank in node) if (position[rank] == least) behind[node[rank]] = 1
+      for (name in behind) count++
+      if (count == 1 || 2 * count <= nodes) for (name in behind) print name
+    }' "$reports"
+}
+
+nodes_at_fault() {
+  if [[ $(reported unfit) ]]; then
+    reported unfit | sed -n 1p | cut -d' ' -f4- | tr ' ' '\n'
+  elif [[ $(reported stuck) ]]; then
+    nodes_of_hang
+  else
+    node_of_crash
+  fi
+}
+
+# The nodes in a field of the job's record, one a line.
+nodes_in() {
+  [[ $job =~ [[:space:]]$1=([^[:space:]]+) && ${BASH_REMATCH[1]} != '(null)' ]] || return 0
+  scontrol show hostnames "${BASH_REMATCH[1]}"
+}
+# Filters that take a list of lines.
+without() { grep -vxFf <(echo "$1"); }
+among() { grep -xFf <(echo "$1"); }
+
+# The nodes on which the job could run: those that are up, and that are equipped as one of its present nodes is.
+usable_nodes() {
+  local equipment='%c %G' usable
+  [[ $job == *' Features=(null) '* ]] || equipment+=' %f'
+  usable=$(
+    sinfo --noheader --Node --partition="$SLURM_JOB_PARTITION" --format="%N %T %m $equipment" |
+      awk -v present=" $(nodes_in NodeList | tr '\n' ' ')" -v memory="${SLURM_MEM_PER_NODE:-0}" \
+        -v reservation="$SLURM_JOB_RESERVATION" '
+        { kind = $4 " " $5 " " $6 }
+        index(present, " " $1 " ") { wanted[kind] = 1; kind_of[$1] = kind }
+        $3 < memory + 0 { next }
+        $2 ~ /^(idle|mixed|allocated|completing|planned)[-+~#%]?$/ || reservation && $2 == "reserved" { kind_of[$1] = kind }
+        END { for (name in kind_of) if (kind_of[name] in wanted) print name }'
+  )
+  if [[ $SLURM_JOB_RESERVATION ]]; then
+    among "$(job=$(scontrol show reservation "$SLURM_JOB_RESERVATION") nodes_in Nodes)" <<<"$usable"
+  else
+    echo "$usable"
+  fi
+}
+
+# Sets `avoided` to these nodes and then those avoided before, as far as the job can spare them.
+# It also sets `before` and `own_exclusions`, which are the user's.
+choose_nodes_to_avoid() {
+  local usable spare
+  before=$(last_report avoided | cut -d' ' -f3- | tr ' ' '\n')
+  own_exclusions=$(nodes_in ExcNodeList | without "$before")
+  usable=$(usable_nodes | without "$own_exclusions")
+  spare=$(($(wc -w <<<"$usable") - nodes))
+  avoided=$(printf '%s\n' "$1" "$before" | awk 'NF && !seen[$0]++' | without "$(nodes_in ReqNodeList)" |
+    awk -v spare="$spare" 'NR <= spare')
+}
+
+give_up() { echo "train.sbatch: not requeueing, $*"; exit "$status"; }
+
+requeue_after_failure() {
+  local limit saved_in in_vain faulty kept
+  [[ -z $(reported refused)$(reported ended)$is_forgetful ]] || return
+  ! was_asked_to_stop || return
+  limit=$(last_report started | cut -d' ' -f5)
+  [[ $limit ]] || give_up "as no rank has ever got as far as reading the config"
+
+  # The ranks keep the same count, but only those that live to open the run folder.
+  saved_in=$(last_report saving | cut -d' ' -f1)
+  in_vain=$((start - ${saved_in:--1} - 1))
+  ((in_vain < limit)) || give_up "as it has had train.max_restarts=$limit without a new checkpoint"
+
+  faulty=$(nodes_at_fault)
+  choose_nodes_to_avoid "$faulty"
+  kept=$(without "$avoided" <<<"$faulty" | paste -sd,)
+  if [[ $(reported unfit) ]]; then
+    # A fault on all ranks is the installation's, unless they share one node and the job has trained before.
+    [[ $(reported unfit) == *' some '* || ($nodes == 1 && $saved_in) ]] || give_up "as every rank has that fault"
+    [[ -z $kept ]] || give_up "as the job cannot be scheduled without $kept"
+  fi
+
+  echo "train.sbatch: requeueing after a failure${faulty:+ on $(paste -sd, <<<"$faulty")}"
+  [[ -z $kept ]] || echo "train.sbatch: keeping $kept, as the job cannot be scheduled otherwise"
+  trap '' TERM  # the requeue sends one to all that this shell runs, and only a pending job's exclusions can change
+  [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING* ]] || return  # it may have been cancelled meanwhile
+  scontrol requeue "$SLURM_JOB_ID" || return
+  [[ $avoided != "$before" ]] || return
+  echo "$start avoided $(paste -sd' ' <<<"$avoided")" >>"$reports"
+  [[ -z $avoided ]] || echo "train.sbatch: avoiding $(paste -sd, <<<"$avoided")"
+  scontrol update "JobId=$SLURM_JOB_ID" "ExcNodeList=$(printf '%s\n' "$own_exclusions" "$avoided" | grep . | paste -sd,)"
+}
+
+# Waits for a child, and returns its status. A signal ends a plain `wait` early.
+wait_for() {
+  while kill -0 "$1" 2>/dev/null; do wait "$1"; done
+  wait "$1"
+}
+
+exec {errors}> >(take_reports >&2)
+listener=$!
+LONGCARRY_REPORTS=1 srun --nodes "$nodes" --ntasks "$ranks" --cpus-per-task "$cpus" "${geometry[@]}" \
+  --kill-on-bad-exit=1 --export=ALL "${srun_options[@]}" "${container[@]}" longcarry train "$@" 2>&"$errors" &
 step=$!
+exec {errors}>&-
 [[ -z $out_of_time ]] || warned  # the warning came before the ranks did
 set +e
-while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a signal ends `wait` early
-wait "$step"
+wait_for "$step"
 status=$?
+wait_for "$listener"
 
 # A cancelled job is no longer RUNNING, and SLURM requeues by itself after a node's failure.
 job=$(scontrol show job "$SLURM_JOB_ID")
 [[ $job == *JobState=RUNNING* ]] || exit "$status"
 preempted=$([[ $job =~ PreemptTime=[0-9] ]] && echo 1)
-# 138: the warning reached the ranks before they had begun to listen.
-if [[ $preempted || ($out_of_time && $status =~ ^(0|138)$) ]]; then
+# A rank may crash after all have saved. 138: the warning reached the ranks before they had begun to listen.
+stopped_as_planned=$([[ $status =~ ^(0|138)$ || $(reported ended) == *' 0' ]] && echo 1)
+if [[ $preempted || ($out_of_time && $stopped_as_planned) ]]; then
   echo "train.sbatch: requeueing, $([[ $preempted ]] && echo "as the job was preempted" || echo "before the time limit")"
   scontrol requeue "$SLURM_JOB_ID"
+elif ((status)); then
+  requeue_after_failure
 fi
 exit "$status"

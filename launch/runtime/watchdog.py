@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import psutil
 
 from longcarry.launch.runtime.console import say
+from longcarry.launch.runtime.reports import report
 
 PLANNED = signal.SIGUSR1  # a stop that is no failure, such as the one before a time limit
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, PLANNED)
@@ -27,6 +28,8 @@ class Watchdog:
         self.rank = rank
         self.hang_seconds = 60 * hang_minutes
         self.stop = 0  # the signal that asked for a stop
+        self.meetings = 0  # how often this rank has begun to wait for the others before it had a process group
+        self.count_collectives: Callable[[], int] = lambda: 0
         self._guarding = False
         # Times are counted in ticks, and not read from the clock, so that a suspended job does not look hung.
         self._idle = 0.0
@@ -40,6 +43,13 @@ class Watchdog:
     def beat(self) -> None:
         """Report progress. A rank that reports none for `hang_minutes` prints its stack and exits."""
         self._idle = 0.0
+
+    def position(self) -> int:
+        """How often this rank has begun to wait for the others. In a hang, they wait for the one that is behind."""
+        try:
+            return self.meetings + self.count_collectives()
+        except RuntimeError:  # a back end that keeps no count must not keep this thread from ending the process
+            return self.meetings
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -85,10 +95,13 @@ class Watchdog:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         stack = "".join(traceback.format_stack(frame))
         say(f"\nlongcarry: rank {self.rank} is stuck, for {self.hang_seconds:g} s (train.hang_minutes), at:\n{stack}")
+        report("stuck", self.position())
         time.sleep(SECONDS_FOR_OTHER_STACKS)  # the launcher kills the other ranks as soon as this one exits
         os._exit(1)
 
     def _ask_to_stop(self, number: int, at_once: bool) -> None:
+        if number != PLANNED:
+            report("signalled", self.position())
         if at_once or (not self._guarding and number != PLANNED):
             os._exit(128 + number)
         if number == signal.SIGINT and self.rank == 0:

@@ -20,7 +20,9 @@ from longcarry.launch.checkpoint.saver import Saver, keep_for_good
 from longcarry.launch.checkpoint.stream import stream_of
 from longcarry.launch.engine.engine import Engine
 from longcarry.launch.monitoring.monitor import Monitor, Timing
+from longcarry.launch.monitoring.pass_timer import PassTimer
 from longcarry.launch.optim.schedule import Schedules
+from longcarry.launch.runtime.reports import report
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
 from longcarry.launch.trainer.state import TrainState, snapshot
@@ -47,7 +49,8 @@ class Trainer:
         config = self.config
         train_state = self.train_state
         loader = batches(self.mixture, config.data, config.seed, self.layout, train_state.cursors, train_state.step)
-        passes = fastest_passes(self.engine)
+        timer = PassTimer(self.engine.ranks.device)
+        passes = timer.timed(fastest_passes(self.engine))
         while True:
             # Take the next chunks of every lane.
             began = time.perf_counter()
@@ -57,7 +60,7 @@ class Trainer:
             # Run forward and backward over them, carrying each lane's state along, and update the weights.
             with self._profiler(train_state.step + 1):
                 values = take_step(self.engine, self.layout, batch, self.schedules, train_state, passes)
-            timing = Timing(step=time.perf_counter() - began, data_wait=data_wait)
+            timing = Timing(step=time.perf_counter() - began, data_wait=data_wait, passes=timer.take_seconds())
             is_last = train_state.step == last_step
 
             # Log, and evaluate when that is due.
@@ -114,6 +117,8 @@ class Trainer:
         config = self.config
         train_state = self.train_state
         self.monitor.flush()
+        if self.engine.ranks.is_first:
+            report("saving")
         record = Record(
             step=train_state.step,
             optimizer=config.optimizer.name,

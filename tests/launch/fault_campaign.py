@@ -10,6 +10,7 @@ import signal
 import time
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.launch.ranks import (
     HANG_SECONDS,
@@ -26,6 +27,24 @@ from tests.runs import write_run
 
 FAULTS = ("kill one", "kill all", "kill one in a save", "kill all in a save", "SIGTERM", "full disk", "truncated file")
 CURVES = ("loss", "grad_norm", "lr", "tokens", "val_loss")
+
+
+class Layout(NamedTuple):
+    ranks: int  # two or more
+    overrides: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.ranks} ranks, {' '.join(self.overrides)}"
+
+
+LAYOUTS = [
+    Layout(2, ["train.zero=3", "train.precision=bf16"]),
+    Layout(2, ["train.zero=1", "train.precision=fp32"]),
+    Layout(2, ["train.zero=2", "train.precision=bf16"]),
+    Layout(2, ["train.zero=3", "train.precision=fp32"]),
+    Layout(2, ["train.zero=1", "train.precision=bf16"]),
+    Layout(2, ["train.zero=2", "train.precision=fp32"]),
+]
 
 
 def checkpoints(run_dir: Path) -> list[Path]:
@@ -67,18 +86,20 @@ def fill_disk(job: Running, run_dir: Path, room: int) -> None:
         resource.prlimit(job.ranks[1].pid, resource.RLIMIT_FSIZE, (4096, 4096))
 
 
-def survive(config: Path, run_dir: Path, options: list[str], faults: list[str], chance: random.Random) -> Counter[str]:
+def survive(
+    config: Path, run_dir: Path, options: list[str], ranks: int, faults: list[str], chance: random.Random
+) -> Counter[str]:
     """One run to its end, through as many of the faults as it lasts for."""
     struck: Counter[str] = Counter()
     for fault in faults:
-        job = start_training(config, run_dir, *options, ranks=2)
+        job = start_training(config, run_dir, *options, ranks=ranks)
         hit = strike(fault, job, run_dir, chance)
         (run_dir.parent / "filling").unlink(missing_ok=True)
         if not hit:
             assert not job.end().failed, job.end().output
             break
         struck[fault] += 1
-    train(config, run_dir, *options, ranks=2)
+    train(config, run_dir, *options, ranks=ranks)
     return struck
 
 
@@ -86,19 +107,18 @@ def campaign(count: int, seed: int, folder: Path, disk: Path, steps: int = 60) -
     config = write_run(folder)
     chance = random.Random(seed)
     struck = Counter[str]()
-    unbroken = {}
-    layouts = itertools.cycle([(3, "bf16"), (1, "fp32"), (2, "bf16"), (3, "fp32"), (1, "bf16"), (2, "fp32")])
+    layouts = itertools.cycle(enumerate(LAYOUTS))
     while struck.total() < count:
-        layout = next(layouts)
-        zero, precision = layout
-        options = [f"train.zero={zero}", f"train.precision={precision}", f"train.steps={steps}", "eval.every=10"]
-        if layout not in unbroken:
-            unbroken[layout] = train(config, folder / f"unbroken-{zero}-{precision}", *options, ranks=2)
+        number, layout = next(layouts)
+        options = [*layout.overrides, f"train.steps={steps}", "eval.every=10"]
+        unbroken = folder / f"unbroken-{number}"
+        if not unbroken.exists():
+            train(config, unbroken, *options, ranks=layout.ranks)
         run_dir = disk / "run"
         faults = sorted(chance.sample(FAULTS, len(FAULTS)), key=lambda fault: struck[fault])  # the rarest first
-        struck += survive(config, run_dir, options, faults[: count - struck.total()], chance)
-        assert column(metrics(run_dir), "step", *CURVES) == column(unbroken[layout], "step", *CURVES)
-        assert board_points(run_dir) == board_points(folder / f"unbroken-{zero}-{precision}")
-        print(f"ZeRO-{zero} {precision}: the same to the bit; {struck.total()} faults so far", flush=True)
+        struck += survive(config, run_dir, options, layout.ranks, faults[: count - struck.total()], chance)
+        assert column(metrics(run_dir), "step", *CURVES) == column(metrics(unbroken), "step", *CURVES)
+        assert board_points(run_dir) == board_points(unbroken)
+        print(f"{layout}: the same to the bit; {struck.total()} faults so far", flush=True)
         shutil.rmtree(run_dir)
     return struck

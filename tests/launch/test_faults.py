@@ -1,6 +1,7 @@
 """Crashes, signals, hangs and damage."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -224,6 +225,7 @@ def _train_until_rank_1(fault, arguments):
     from longcarry.launch.runtime.watchdog import Watchdog
     from longcarry.launch.trainer import loop
 
+    os.environ.update(LONGCARRY_REPORTS="1", SLURM_PROCID=os.environ["RANK"])
     in_step_5 = threading.Event()
 
     def take_step(engine, layout, batch, schedules, train_state, passes, itself=loop.take_step):
@@ -251,6 +253,7 @@ def test_an_exception_on_rank_1_ends_the_job_with_its_traceback_and_the_pending_
         lambda: all(rank.exitcode for rank in job.ranks), HANG_SECONDS, "both ranks to end, with no launcher's help"
     )
     assert "ZeroDivisionError" in job.end().output and saved(tmp_path) == ["step-00000003"]
+    assert "report: crashed 1" in job.end().output and "report: cut-off 0" in job.end().output
 
 
 def test_a_hang_ends_the_job_with_every_ranks_stack(config_file, tmp_path):
@@ -258,6 +261,8 @@ def test_a_hang_ends_the_job_with_every_ranks_stack(config_file, tmp_path):
     job = launch(2, _train_until_rank_1, _hang, [config_file, f"run_dir={tmp_path}", *options])
     stacks = {part[0]: part for part in job.output.split("longcarry: rank ")[1:]}
     assert job.failed and "all_reduce" in stacks["0"] and "in _hang" in stacks["1"]
+    positions = dict(re.findall(r"report: stuck (\d) \S+ (\d+)", job.output))
+    assert int(positions["0"]) == int(positions["1"]) + 1
 
 
 def test_a_second_ctrl_c_quits_at_once_even_inside_a_collective(config_file, tmp_path):

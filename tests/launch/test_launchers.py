@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -9,10 +10,11 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 from longcarry.launch.runtime.environment import prepare_environment
-from tests.launch.ranks import column, launch, metrics, reserved_port, train
+from tests.launch.ranks import HANG_SECONDS, column, launch, metrics, reserved_port, train, wait_until
 from tests.support import ON_GPU, ROOT
 
 BIN = Path(sys.executable).parent
@@ -46,6 +48,19 @@ def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, la
     output = run(BIN / launcher[0], *options, config_file, "run_dir=a run", "train.steps=2", cwd=tmp_path)
     assert f"ranks: {ranks} on cpu" in output
     assert column(metrics(tmp_path / "a run"), "loss") == pytest.approx(losses, rel=1e-5)
+
+
+def test_torchrun_restarts_after_a_rank_is_killed_and_gives_the_unbroken_runs_losses(config_file, tmp_path):
+    launcher = [BIN / "torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={reserved_port()}"]
+    command = [*launcher, TRAIN, config_file, "run_dir=run", "train.steps=30"]
+    environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+    with psutil.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as agent:
+        wait_until(lambda: any(tmp_path.glob("run/checkpoints/step-*")), HANG_SECONDS, "a checkpoint")
+        agent.children()[-1].send_signal(signal.SIGKILL)
+        output = agent.communicate(timeout=HANG_SECONDS)[0]
+    assert agent.returncode == 0 and "resuming from" in output, output
+    unbroken = train(config_file, tmp_path / "unbroken", "train.steps=30", ranks=2)
+    assert column(metrics(tmp_path / "run"), "step", "loss") == column(unbroken, "step", "loss")
 
 
 @pytest.mark.skipif(ON_GPU, reason="this machine has one")
@@ -100,7 +115,7 @@ def _device_chosen(visible):
     gpus.device_name.return_value = "cuda"
     gpus.device_count.return_value = visible
     gpus.set_device.return_value = None
-    watchdog = mock.Mock(hang_seconds=60)
+    watchdog = mock.Mock(hang_seconds=60, meetings=0)
     with mock.patch.object(process_group, "get_accelerator", return_value=gpus), process_group.join(watchdog):
         return gpus.set_device.call_args.args[0], int(os.environ["LOCAL_RANK"])
 

@@ -1,24 +1,47 @@
-"""A private SLURM cluster of two nodes on loopback. Its node names resolve nowhere, and its GPUs are stand-ins."""
+"""A private SLURM cluster on loopback. Its node names resolve nowhere, and its GPUs are stand-ins."""
 
 import getpass
 import os
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
 
+import pytest
+
 from longcarry.launch.runtime.environment import port_of_step
 from tests.launch.ranks import HANG_SECONDS, reserved_port, wait_until
+from tests.support import ROOT
 
+SCRIPT = ROOT / "slurm/train.sbatch"
+ON_CPUS = {
+    "DS_ACCELERATOR": "cpu",
+    "OMP_NUM_THREADS": "1",
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+}
+NEEDS_SLURM = [
+    pytest.mark.skipif(not (shutil.which("slurmd") or os.environ.get("CI")), reason="SLURM is not installed"),
+    pytest.mark.xdist_group("slurm"),
+]
 NODES = ("alpha", "beta")
+SPARE_NODE = "gamma"
 MOST_JOBS = 64  # that one cluster can take in its life
 MOST_STEPS = 8  # of one job, which has a step for each time that it is started
 
 
+def log(folder, job):
+    """What the job has printed so far."""
+    path = folder / f"longcarry-{job}.log"
+    return path.read_text() if path.exists() else ""
+
+
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, nodes):
+        self.nodes = nodes
         self.environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
 
     def run(self, *command, cwd=None, check=True, **environment):
@@ -49,7 +72,8 @@ class Cluster:
 
     def is_idle(self):
         """sinfo lists each node once for each of the two partitions."""
-        return self.run("sinfo", "--noheader", "--Node", "--format=%t", check=False).split() == ["idle"] * 4
+        states = self.run("sinfo", "--noheader", "--Node", "--format=%t", check=False).split()
+        return states == ["idle"] * 2 * len(self.nodes)
 
 
 def _claim_job_ids(stack):
@@ -69,7 +93,7 @@ def _claim_job_ids(stack):
     raise OSError("no range of job ids has all of its ports free")
 
 
-def _configure(folder, first_job_id):
+def _configure(folder, nodes, first_job_id):
     user = getpass.getuser()
     host = socket.gethostname().partition(".")[0]
     settings = {
@@ -98,7 +122,7 @@ def _configure(folder, first_job_id):
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
-    for node in NODES:
+    for node in nodes:
         (folder / node).mkdir()
         port = reserved_port()
         lines.append(f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={port} CPUs=16 Gres=gpu:2")
@@ -111,16 +135,16 @@ def _configure(folder, first_job_id):
 
 
 @contextmanager
-def started():
+def started(nodes=NODES):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for a socket's path
         folder.chmod(0o755)
-        _configure(folder, _claim_job_ids(stack))
-        cluster = Cluster(folder)
-        log = stack.enter_context((folder / "daemons.log").open("w"))
+        _configure(folder, nodes, _claim_job_ids(stack))
+        cluster = Cluster(folder, nodes)
+        output = stack.enter_context((folder / "daemons.log").open("w"))
 
         def daemon(*command):
-            process = subprocess.Popen(command, env=cluster.environment, stdout=log, stderr=log)
+            process = subprocess.Popen(command, env=cluster.environment, stdout=output, stderr=output)
             stack.enter_context(process)
             stack.callback(process.terminate)
 
@@ -129,7 +153,7 @@ def started():
         daemon("munged", "--foreground", "--force", *(f"--{option}={folder / name}" for option, name in files.items()))
         wait_until((folder / "munge").exists, HANG_SECONDS, "munged")
         daemon("slurmctld", "-D")
-        for node in NODES:
+        for node in nodes:
             daemon("slurmd", "-D", "-N", node)
         wait_until(cluster.is_idle, HANG_SECONDS, "the nodes")
         try:

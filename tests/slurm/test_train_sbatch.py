@@ -1,10 +1,8 @@
-import os
 import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
+from tests.launch.fault_campaign import LAYOUTS
 from tests.launch.ranks import (
     HANG_SECONDS,
     board_points,
@@ -15,21 +13,13 @@ from tests.launch.ranks import (
     train,
     wait_until,
 )
-from tests.slurm.cluster import NODES, started
-from tests.support import ON_GPU, ROOT
+from tests.slurm.cluster import NEEDS_SLURM, NODES, ON_CPUS, SCRIPT, log, started
+from tests.slurm.fault_campaign import campaign, stop_after
+from tests.support import ON_GPU
 
-SCRIPT = ROOT / "slurm/train.sbatch"
 CURVES = ("loss", "grad_norm", "val_loss")
-ON_CPUS = {
-    "DS_ACCELERATOR": "cpu",
-    "OMP_NUM_THREADS": "1",
-    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-}
 
-pytestmark = [
-    pytest.mark.skipif(not (shutil.which("slurmd") or os.environ.get("CI")), reason="SLURM is not installed"),
-    pytest.mark.xdist_group("slurm"),
-]
+pytestmark = NEEDS_SLURM
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +33,6 @@ def cluster():
 def folder(tmp_path):
     (tmp_path / "my runs; $HOME").mkdir()
     return tmp_path / "my runs; $HOME"
-
-
-def log(folder, job):
-    """What the job has printed so far."""
-    path = folder / f"longcarry-{job}.log"
-    return path.read_text() if path.exists() else ""
 
 
 def submit_stand_ins(cluster, folder, script, *options):
@@ -89,6 +73,7 @@ def test_a_job_whose_gpus_do_not_start_fails_and_names_the_node(cluster, config_
     unset = ["env", "--unset=DS_ACCELERATOR", "sbatch", "--parsable"]
     job = cluster.run(*unset, "--nodelist=beta", "--gpus-per-node=1", SCRIPT, config_file, "run_dir=run", cwd=folder)
     assert cluster.outcome(job) == "FAILED"
+    assert "not requeueing, as every rank has that fault" in log(folder, job)
     assert "CUDA does not start on beta" in log(folder, job) and not (folder / "run").exists()
 
 
@@ -131,10 +116,6 @@ def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_
     def lives():
         return log(folder, job).split("\nparameters: ")[1:]
 
-    def stop_after(steps, run_dir):
-        wait_until(lambda: steps_logged(run_dir) >= steps, HANG_SECONDS, f"step {steps}")
-        (run_dir / "STOP").touch()
-
     def kill_a_node():
         cluster.run("scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test")
         cluster.run("scontrol", "update", "NodeName=beta", "State=RESUME")
@@ -156,6 +137,10 @@ def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_
         metrics(folder / "local")[:steps], "step", *CURVES
     )
     assert board_points(folder / "run") == board_points(folder / "local")[:steps]
+
+
+def test_a_short_fault_campaign(tmp_path):
+    assert campaign(["kill one"], LAYOUTS[0], 0, tmp_path).total() == 1
 
 
 def test_a_cancelled_job_saves_and_is_not_requeued(cluster, config_file, folder):
