@@ -216,6 +216,7 @@ requeue_after_failure() {
   saved_in=$(last_report saving | cut -d' ' -f1)
   in_vain=$((start - ${saved_in:--1} - 1))
   ((in_vain < limit)) || give_up "as it has had train.max_restarts=$limit without a new checkpoint"
+  [[ $saved_in || $(reported crashed) != *OutOfMemoryError* ]] || give_up "as the config does not fit in a GPU's memory"
 
   faulty=$(nodes_at_fault)
   choose_nodes_to_avoid "$faulty"

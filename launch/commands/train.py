@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         if is_communication_error(error):
             report("cut-off", watchdog.position())
         else:
-            report("crashed")  # `cli` goes on to report a refusal, if it is one
+            report("crashed", type(error).__name__)  # `cli` goes on to report a refusal, if it is one
         raise
     if status:
         sys.exit(status)

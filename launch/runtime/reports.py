@@ -19,7 +19,7 @@ type Event = Literal[
     "ended",  # in good order, with the exit status
     "refused",  # with an error that the user must put right
     "unfit",  # with "some" or "all" of the ranks, and then their nodes
-    "crashed",  # with an error of its own
+    "crashed",  # with an error of its own, and that error's class
     # These three come with the rank's `Watchdog.position`.
     "cut-off",  # with an error in talking to other ranks
     "signalled",

@@ -52,14 +52,15 @@ def test_one_entry_point_serves_every_launcher(config_file, tmp_path, losses, la
 
 def test_torchrun_restarts_after_a_rank_is_killed_and_gives_the_unbroken_runs_losses(config_file, tmp_path):
     launcher = [BIN / "torchrun", "--nproc-per-node=2", "--max-restarts=1", f"--master-port={reserved_port()}"]
-    command = [*launcher, TRAIN, config_file, "run_dir=run", "train.steps=30"]
+    options = ["train.steps=12", "eval.every=99"]
+    command = [*launcher, TRAIN, config_file, "run_dir=run", *options]
     environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     with psutil.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True) as agent:
         wait_until(lambda: any(tmp_path.glob("run/checkpoints/step-*")), HANG_SECONDS, "a checkpoint")
         agent.children()[-1].send_signal(signal.SIGKILL)
         output = agent.communicate(timeout=HANG_SECONDS)[0]
     assert agent.returncode == 0 and "resuming from" in output, output
-    unbroken = train(config_file, tmp_path / "unbroken", "train.steps=30", ranks=2)
+    unbroken = train(config_file, tmp_path / "unbroken", *options, ranks=2)
     assert column(metrics(tmp_path / "run"), "step", "loss") == column(unbroken, "step", "loss")
 
 

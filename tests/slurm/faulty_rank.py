@@ -21,6 +21,7 @@ START = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 ERRORS = {
     "raise": ImportError("a broken library"),
     "refuse": UserError("a wrong config"),
+    "too-large": type("OutOfMemoryError", (RuntimeError,), {})("CUDA out of memory"),  # as torch names it
     "stale": OSError(errno.ESTALE, "Stale file handle", "shard.tar"),
     "network": RuntimeError("NCCL error: remote process exited or there was a network error"),
     "unfit": UnfitNodes("no CUDA here", [node_name()], is_every_rank=False),

@@ -25,6 +25,7 @@ JOBS = {
     "always": ("raise", ""),
     "progress": ("save+SIGKILL SIGKILL none", ""),
     "refused": ("refuse", ""),
+    "too large": ("too-large", ""),
     "terminated": ("SIGTERM", ""),
     "unfit everywhere": ("all-unfit", ""),
     "unfit and needed": ("unfit", f"--exclude={SPARE_NODE}"),
@@ -90,7 +91,7 @@ def test_a_checkpoint_renews_the_limit_and_the_newest_fault_takes_the_spare_node
     assert (job.state, job.restarts, job.excluded) == ("COMPLETED", 2, {job.node(1, 1)}), job.log
 
 
-@pytest.mark.parametrize("name", ["refused", "terminated", "unfit everywhere", "unfit and needed"])
+@pytest.mark.parametrize("name", ["refused", "too large", "terminated", "unfit everywhere", "unfit and needed"])
 def test_what_another_try_cannot_mend_is_not_retried(ended, name):
     job = ended(name)
     assert (job.state, job.restarts) == ("FAILED", 0), job.log
