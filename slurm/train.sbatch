@@ -244,6 +244,10 @@ wait_for() {
   wait "$1"
 }
 
+# SLURM repeats its signal to a step that was slow to die, a minute later, and a requeued job's steps count from 0
+# again. So every other start uses up that number, or it could get the signal that was meant for the start before.
+((start % 2 == 0)) || srun --nodes 1 --ntasks 1 true 2>/dev/null || true
+
 exec {errors}> >(take_reports >&2)
 listener=$!
 LONGCARRY_REPORTS=1 srun --nodes "$nodes" --ntasks "$ranks" --cpus-per-task "$cpus" "${geometry[@]}" \

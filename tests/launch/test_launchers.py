@@ -79,7 +79,8 @@ def test_mistakes_are_refused_before_torch_is_imported(config_file):
         "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules))\n"
         "from longcarry.launch.cli import main; main()"
     )
-    for override, message in (("data.lane=1", "did you mean data.lanes?"), ("data.lanes=1", "cannot feed 2 ranks")):
+    mistakes = {"data.lane=1": "did you mean data.lanes?", "train.context_parallel=3": "must divide the 2 ranks"}
+    for override, message in mistakes.items():
         command = [sys.executable, "-c", script, "train", config_file, override]
         result = subprocess.run(
             command, env=os.environ | {"RANK": "0", "WORLD_SIZE": "2"}, capture_output=True, text=True

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from tests.launch.fault_campaign import CURVES, Layout
+from tests.launch.fault_campaign import CURVES, Layout, checkpoints
 from tests.launch.ranks import HANG_SECONDS, board_points, column, metrics, start_training, steps_logged, wait_until
 from tests.runs import write_run
 from tests.slurm.cluster import NODES, ON_CPUS, SCRIPT, SPARE_NODE, log, started
@@ -48,6 +48,7 @@ def campaign(faults: Sequence[str], layout: Layout, seed: int, folder: Path) -> 
 
         ranks = wait_for_a_step(0)
         for life, fault in enumerate(faults, 1):
+            wait_until(lambda: checkpoints(folder / "run"), HANG_SECONDS, "a checkpoint")
             time.sleep(chance.uniform(0, 3))  # this only chooses the moment
             process, victims_node = chance.choice(ranks)
             os.kill(int(process), FAULTS[fault])
@@ -56,6 +57,7 @@ def campaign(faults: Sequence[str], layout: Layout, seed: int, folder: Path) -> 
                 assert victims_node not in [node for _, node in ranks], log(folder, job)
         stop_after(steps_logged(folder / "run") + 10, folder / "run")
         assert cluster.outcome(job) == "COMPLETED", log(folder, job)
+        assert log(folder, job).count("resuming from") >= len(faults), log(folder, job)
 
     steps = steps_logged(folder / "run")
     unbroken = start_training(config, folder / "unbroken", *options, ranks=layout.ranks)
