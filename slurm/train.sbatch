@@ -181,7 +181,8 @@ usable_nodes() {
         { kind = $4 " " $5 " " $6 }
         index(present, " " $1 " ") { wanted[kind] = 1; kind_of[$1] = kind }
         $3 < memory + 0 { next }
-        $2 ~ /^(idle|mixed|allocated|completing|planned)[-+~#%]?$/ || reservation && $2 == "reserved" { kind_of[$1] = kind }
+        $2 ~ /^(idle|mixed|allocated|completing|planned)[-+~#%]?$/ { kind_of[$1] = kind }
+        reservation && $2 == "reserved" { kind_of[$1] = kind }
         END { for (name in kind_of) if (kind_of[name] in wanted) print name }'
   )
   if [[ $SLURM_JOB_RESERVATION ]]; then
@@ -206,7 +207,7 @@ choose_nodes_to_avoid() {
 give_up() { echo "train.sbatch: not requeueing, $*"; exit "$status"; }
 
 requeue_after_failure() {
-  local limit saved_in in_vain faulty kept
+  local limit saved_in in_vain faulty kept excluded
   [[ -z $(reported refused)$(reported ended)$is_forgetful ]] || return
   ! was_asked_to_stop || return
   limit=$(last_report started | cut -d' ' -f5)
@@ -235,7 +236,8 @@ requeue_after_failure() {
   [[ $avoided != "$before" ]] || return
   echo "$start avoided $(paste -sd' ' <<<"$avoided")" >>"$reports"
   [[ -z $avoided ]] || echo "train.sbatch: avoiding $(paste -sd, <<<"$avoided")"
-  scontrol update "JobId=$SLURM_JOB_ID" "ExcNodeList=$(printf '%s\n' "$own_exclusions" "$avoided" | grep . | paste -sd,)"
+  excluded=$(printf '%s\n' "$own_exclusions" "$avoided" | grep . | paste -sd,)
+  scontrol update "JobId=$SLURM_JOB_ID" "ExcNodeList=$excluded"
 }
 
 # Waits for a child, and returns its status. A signal ends a plain `wait` early.
