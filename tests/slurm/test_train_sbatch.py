@@ -166,14 +166,14 @@ def test_the_time_limits_own_warning_requeues(cluster, config_file, folder):
 
 def test_a_job_with_a_time_limit_of_one_minute_is_warned_and_requeued(cluster, folder):
     """The warning comes after half of the time. The ranks are stand-ins, because real ones might still be starting."""
-    rank = 'trap "echo saved; exit 0" USR1; sleep infinity & wait'
+    rank = 'trap "echo saved; exit 0" USR1; while :; do sleep 1 & wait; done'  # the signal may end `sleep` first
     job = submit_stand_ins(cluster, folder, rank, "--time=1")
     wait_for_a_requeue_and_cancel(cluster, job)
     assert log(folder, job).count("saved") == 2 and "requeueing, before the time limit" in log(folder, job)
 
 
 def test_after_a_sigterm_the_ranks_have_time_to_save(cluster, folder):
-    rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; sleep infinity & wait'
+    rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; while :; do sleep 1 & wait; done'
     job = submit_stand_ins(cluster, folder, rank)
     wait_until(lambda: log(folder, job).count("ready") == 2, HANG_SECONDS, "the ranks")
     cluster.run("scancel", job)
