@@ -8,6 +8,7 @@ import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from statistics import median
 from typing import Any
 
@@ -15,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.lanes import MASKED
@@ -24,8 +24,10 @@ from longcarry.kernels.backends import PORTABLE
 from longcarry.kernels.checks import deviation, relative_error, root_mean_square
 from longcarry.launch.engine.engine import resemble_zero_3
 from longcarry.launch.engine.rings import join_ring
+from longcarry.launch.runtime.environment import node_name
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
+from longcarry.launch.runtime.reports import UnfitNodes
 from longcarry.launch.trainer import carry
 from longcarry.model.block import Execution
 from longcarry.model.claims import EMBEDDING, claims_of
@@ -61,11 +63,15 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
             worst = max(wrong, key=errors.__getitem__)
             faults.append(f"on {place}, {len(wrong)} of {len(errors)} results; {worst} is off by {errors[worst]:.1e}")
     if faults:
-        raise UserError(
+        is_wrong = [max(errors.values()) > tolerance for errors in by_place.values()]
+        nodes = compress(ranks.gather(node_name()), is_wrong)
+        raise UnfitNodes(
             f"the fast path differs from eager portable fp32 by more than {tolerance:g}, so the run would learn from "
             f"wrong gradients. It is wrong on {len(faults)} of {ranks.size} ranks: {'; and '.join(faults[:4])}.\n"
             "Leave out a node that is wrong alone. Otherwise try another release of torch, or turn off in turn "
-            "train.fp8=false, train.compile=false and train.kernels=portable"
+            "train.fp8=false, train.compile=false and train.kernels=portable",
+            nodes,
+            is_every_rank=all(is_wrong),
         )
     errors = next(iter(by_place.values()))
     largest = max(max(errors.values()) for errors in by_place.values())

@@ -124,6 +124,7 @@ def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, co
     names += ["val_perplexity", "val_bits_per_byte", "val_memory_gain", "val_share_past_window", "dealing"]
     tags = {name: f"train/{name}" for name in names}
     tags |= {name: f"speed/{name}" for name in ("tokens_per_s", "mfu", "peak_memory_gib", "data_wait_s")}
+    tags |= {name: f"speed/{name}" for name in ("median_work_s", "slowest_work_s", "slowest_rank")}
     tags |= {f"data/{name}/main": f"data_{name}/main" for name in ("tokens", "epochs")}
     for name in ("h_norm", "c_norm", "gate", "half_life", "surprise", "read_out"):
         tags |= {f"dsrn/{name}/{layer}": f"dsrn_{name}/layer_0{layer}" for layer in (0, 1)}
@@ -134,7 +135,7 @@ def test_metrics_and_tensorboard_hold_every_measurement_once_a_step(finished, co
         points = board.Scalars(tag)
         assert [point.step for point in points] == ([3, 6] if name.startswith("val") else [1, 2, 3, 4, 5, 6])
         assert [point.value for point in points] == pytest.approx(column(lines, name))
-        assert (points[-1].value > 0) == (name != "skipped")
+        assert name == "slowest_rank" or (points[-1].value > 0) == (name != "skipped")
     assert column(lines, "tokens") == [160 * step for step in column(lines, "step")]
     assert lines[-1]["val_tokens"] == Manifest.read(config_file.parent / "validation").tokens
     assert lines[-1]["val_loss"] < lines[2]["val_loss"]
