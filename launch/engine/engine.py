@@ -6,14 +6,12 @@ import math
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import deepspeed
 import torch
-import torch.nn.functional as F
 from deepspeed import utils as zero
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
@@ -22,6 +20,7 @@ from longcarry.data.loader.batches import MicroBatch
 from longcarry.launch.engine.accumulation import add_gradients_directly
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.engine.update import update_in_place
+from longcarry.launch.engine.zero3 import Zero3, without_waits
 from longcarry.launch.optim.optimizer import GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.launch.runtime.ranks import Ranks
@@ -71,7 +70,6 @@ class Engine:
 
         settings = deepspeed_config(config, rows)
         is_zero_3 = config.train.zero_stage == 3
-        self._has_one_stream = is_zero_3 and not settings["zero_optimization"]["overlap_comm"]
         with deepspeed.zero.Init(config_dict_or_path=settings) if is_zero_3 else nullcontext():
             self.model = Decoder(config.model, execution)
             self.parameters = dict(self.model.named_parameters())
@@ -85,6 +83,7 @@ class Engine:
         self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, ranks)
         self._deepspeed = self._initialize_deepspeed(settings)
         self._optimizer.allocate()
+        self._zero_3 = Zero3(config, self._deepspeed.optimizer, ranks) if is_zero_3 else None
         self._hooks = []
         if self.sums_locally:
             self._hooks = add_gradients_directly(self._deepspeed.optimizer)
@@ -116,6 +115,9 @@ class Engine:
         """Free the device's memory for the next engine, even while something still refers to this one."""
         for hook in self._hooks:
             hook.remove()
+        if self._zero_3:
+            self._zero_3.close()
+            self._zero_3 = None
         self._deepspeed.destroy()
         del self._hooks, self._deepspeed, self._optimizer, self._frozen_weights, self.model, self.parameters
         gc.collect()  # DeepSpeed's objects refer to each other
@@ -140,20 +142,8 @@ class Engine:
         with self._without_waits():
             self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the ranks' mean
 
-    @contextmanager
-    def _without_waits(self) -> Iterator[None]:
-        """Stop ZeRO-3 from waiting for the device after each backward pass, and on a single rank at each layer.
-
-        Unless it overlaps its collectives with computation, all its work is on one stream, whose order is enough.
-        """
-        accelerator = get_accelerator()
-        if self._has_one_stream:
-            accelerator.resolves_data_dependency = lambda: True
-        try:
-            yield
-        finally:
-            if self._has_one_stream:
-                del accelerator.resolves_data_dependency  # which uncovers the class's own method
+    def _without_waits(self) -> AbstractContextManager[None]:
+        return without_waits() if self._zero_3 else nullcontext()
 
     def gradient_of(self, leaf: Tensor) -> Tensor:
         """The gradient of the loss that `backward` was given, with respect to a tensor that is not a parameter."""
@@ -169,8 +159,8 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = rates[group["group"]]
             group["updates"] = self.updates[group["group"]]
-        if self._has_one_stream:
-            get_accelerator().synchronize()  # under offload, the host is about to read what the passes sent it
+        if self._zero_3:
+            self._zero_3.before_update()
         self._deepspeed.step()
         if not self._deepspeed.was_step_applied():
             return math.nan
@@ -207,25 +197,16 @@ class Engine:
         """The opposite of `get`: keep this rank's part of a whole tensor."""
         self.ranks.beat()
         weight = self.parameters[name]
+        if self._zero_3 and slot == "weight":
+            self._zero_3.before_change([weight])
         if not weight.requires_grad:
             self._put_frozen(name, value)
-        elif self.config.train.zero_stage == 3:
-            self._put_partition(weight, slot, value)
+        elif self._zero_3:
+            self._zero_3.put(weight, slot, value)
         elif slot == "weight":
             zero.safe_set_full_fp32_param(weight, value)
         else:
             zero.safe_set_full_optimizer_state(weight, value, slot)
-
-    def _put_partition(self, weight: Any, slot: str, value: Tensor) -> None:
-        """Under ZeRO-3, DeepSpeed's setters of whole tensors fail on a size that the ranks do not divide."""
-        size = weight.ds_tensor.numel()
-        begin = self.ranks.rank * size
-        part = value.flatten()[begin : begin + size]
-        part = F.pad(part, (0, size - len(part)))
-        if slot == "weight":
-            zero.safe_set_local_fp32_param(weight, part)
-        else:
-            zero.safe_set_local_optimizer_state(weight, part, slot)
 
     def _put_frozen(self, name: str, value: Tensor) -> None:
         weight = self.parameters[name]

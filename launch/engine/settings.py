@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config
 
 MAX_BUCKET = 100_000_000
@@ -15,12 +16,29 @@ def sums_locally(config: Config) -> bool:
     return train.zero_stage == 1 and train.precision == "bf16" and not train.offload_optimizer
 
 
+def ranks_per_copy(config: Config, ranks: int) -> int | None:
+    """How many ranks share each copy of the weights that ZeRO-3 keeps through a step. None if it keeps no copy."""
+    train = config.train
+    if train.zero_stage < 3:
+        return None
+    hpz = train.hpz or 1
+    if ranks % hpz:
+        raise UserError(
+            f"train.hpz={hpz} does not divide the number of ranks, which is {ranks}; "
+            "use the number of GPUs in a node, or 1 to turn it off"
+        )
+    if train.keep_weights and ranks > 1:
+        return 1
+    return hpz if 1 < hpz < ranks else None
+
+
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     layer = 16 * config.model.hidden_size**2  # roughly the parameters of one layer
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
     partitioning: dict[str, Any] = {"stage": config.train.zero_stage, "reduce_bucket_size": bucket, "overlap_comm": False}
     if config.train.zero_stage == 3:
         partitioning |= {
+            "contiguous_gradients": False,  # `Reductions` has its own buckets
             "memory_efficient_linear": False,  # it replaces F.linear with a function that torch 2.11 cannot compile
             "stage3_param_persistence_threshold": 0,  # a block gathers all its parameters in one call anyway
             # With the defaults, a model of up to a billion parameters would be whole by the end of each forward pass.
