@@ -34,7 +34,7 @@ CASES = {
     "staged-frozen": Case("ours:frozen_training", "qwen2-0.5b-staged"),
     "staged-thawed": Case("ours:training", "qwen2-0.5b-staged"),
     "long": Case("ours:training", "qwen2-0.5b-dsrn-long"),
-    "7b": Case("ours:training", "qwen2-7b-dsrn", ranks=8),
+    "7b": Case("ours:training", "qwen2-7b-dsrn", ("train.zero=3",), ranks=8),
     "smollm2-frozen": Case("ours:frozen_training", "smollm2-135m-staged"),
     "smollm2-thawed": Case("ours:training", "smollm2-135m-staged"),
     "small": Case("ours:training", "small"),

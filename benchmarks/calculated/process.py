@@ -22,11 +22,12 @@ class Failure(Exception):
         return lines[-1]
 
 
-def price_of(name: str, overrides: Sequence[str] = ()) -> Price:
+def price_of(name: str, overrides: Sequence[str] = (), ranks: int | None = None) -> Price:
+    """`ranks` takes the place of the case's own number."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "price")
         command = [sys.executable, "-m", "benchmarks.calculated.rank", result, name, *overrides]
-        variables = environment(H100, CASES[name].ranks)
+        variables = environment(H100, ranks or CASES[name].ranks)
         if not CASES[name].is_ours:
             variables["PYTHONPATH"] += f":{ROOT}/.venv/fp8"  # for torchao
         try:
