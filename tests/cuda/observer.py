@@ -26,6 +26,7 @@ class Observer:
         self._graphs = 0  # at the end of the proof
         self._follow_the_run()
         self._follow_kernels()
+        self._lag_behind()
         self._on_wait = ON_WAIT(self._note_wait)
         hook = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "null_gpu_on_wait")
         hook.value = ctypes.cast(self._on_wait, ctypes.c_void_p).value
@@ -83,6 +84,13 @@ class Observer:
             binary = run(kernel, *arguments, **options)
             self._check_proved(kernel.__name__, binary.hash)
             return binary
+
+    def _lag_behind(self):
+        """Inside a pass no event is done yet, so that code which waits only for a busy device waits here too."""
+
+        @around(torch.cuda.Event, "query")
+        def is_done(query, event):
+            return query(event) and not self._in_passes
 
     def _check_alignment(self, kernel, arguments):
         names = list(kernel.triton_meta["signature"])

@@ -25,14 +25,15 @@ class Case(NamedTuple):
 
 
 EXACT = "train.carry=exact data.chunks_per_step=2"
+HPZ = "train.zero=3 train.hpz=4 train.keep_weights=false"
 OFFLOAD = "train.offload_optimizer=true"
 RECOMPUTE = "train.activation_checkpointing=true"
 SAMPLES = "eval.prompts=[river] eval.sample_tokens=2"
 
 # The cards that docs/cuda-check.md states.
 AS_STATED = [
-    Case("qwen2-7b-dsrn", A100, 8),
-    Case("qwen2-7b-dsrn", H100, 1024, "data.lanes=1024"),
+    Case("qwen2-7b-dsrn", A100, 8, "train.zero=3"),
+    Case("qwen2-7b-dsrn", H100, 1024, "train.zero=3 data.lanes=1024"),
     Case("qwen2-0.5b-staged", H100, 8, "train.frozen_steps=2"),
     Case("qwen2-0.5b-dsrn-moda", H100, 8, covering=True),
     Case("qwen2-0.5b-dsrn-moda", A100, 1),
@@ -46,7 +47,8 @@ AS_STATED = [
     Case("recall", RTX_4090, 1),
 ]
 WITH_OPTIONS = [
-    Case("qwen2-0.5b-staged", H100, 8, "train.frozen_steps=2 train.zero=3 data.chunks_per_step=2", covering=True),
+    Case("qwen2-0.5b-staged", H100, 8, f"train.frozen_steps=2 {HPZ} data.chunks_per_step=2", covering=True),
+    Case("qwen2-0.5b-dsrn", H100, 8, "train.zero=3 train.keep_weights=true"),
     Case(
         "qwen2-0.5b-dsrn", RTX_4090, 1, f"train.micro_batch=auto train.fp8=true data.lanes=8 {SAMPLES}", covering=True
     ),
