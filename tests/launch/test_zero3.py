@@ -103,13 +103,14 @@ def traffic_of_a_step(ranks, configs):
 
 
 def test_with_copies_the_weights_cross_between_groups_once_a_step(config_file):
-    configs = [configured(config_file, "train.precision=bf16", *keys) for keys in ([], [HPZ], [KEEP])]
+    options = ["train.precision=bf16", "data.validation=null"]  # an evaluation would make the copies before the step
+    configs = [configured(config_file, *options, *keys) for keys in ([], [HPZ], [KEEP])]
     everyone = tuple(range(RANKS))
     for rank, outcomes in enumerate(on_ranks(RANKS, traffic_of_a_step, configs)):
         (plain, hpz, kept), results = zip(*outcomes, strict=True)
         print(plain, hpz, kept)
         pair = (0, 1) if rank < 2 else (2, 3)
-        assert plain.keys() == {everyone} and plain[everyone] > PASSES
+        assert plain.keys() == {everyone} and plain[everyone] >= PASSES
         assert hpz == {everyone: 1, pair: pytest.approx(plain[everyone] - 1)}
         assert kept == {everyone: 1}
         assert len(set(results)) == 1
