@@ -35,7 +35,11 @@ def ranks_per_copy(config: Config, ranks: int) -> int | None:
 def deepspeed_config(config: Config, rows: int) -> dict[str, Any]:
     layer = 16 * config.model.hidden_size**2  # roughly the parameters of one layer
     bucket = min(MAX_BUCKET, 4 * layer)  # allocated at every backward pass, so a small model gets a small one
-    partitioning: dict[str, Any] = {"stage": config.train.zero_stage, "reduce_bucket_size": bucket, "overlap_comm": False}
+    partitioning: dict[str, Any] = {
+        "stage": config.train.zero_stage,
+        "reduce_bucket_size": bucket,
+        "overlap_comm": False,
+    }
     if config.train.zero_stage == 3:
         partitioning |= {
             "contiguous_gradients": False,  # `Reductions` has its own buckets
