@@ -30,7 +30,8 @@ class Gathers:
         self._shards: dict[Any, Tensor] = {}  # this rank's part of each weight's copy
         self._group: Any = None
         if ranks_per_copy and ranks_per_copy > 1:
-            self._group, _ = dist.new_subgroups(ranks_per_copy, timeout=ranks.store.timeout)
+            timeout = ranks.store.timeout  # type: ignore[attr-defined]  # the same as the whole job has
+            self._group, _ = dist.new_subgroups(ranks_per_copy, timeout=timeout)
 
     def start(self, weights: Iterable[Any], quantize: bool = False) -> "Fetch":
         """Takes the place of DeepSpeed's `all_gather_coalesced`, whose `quantize` our config leaves off."""
