@@ -6,25 +6,24 @@ import math
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import deepspeed
 import numpy as np
 import torch
-import torch.nn.functional as F
 from deepspeed import utils as zero
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.parameter_offload import ensure_zero_ordered_dict
 from torch import Tensor, nn
 
 from longcarry.configs.schema import Config
 from longcarry.data.loader.batches import MicroBatch
 from longcarry.data.loader.split import split_of
-from longcarry.launch.engine.reduction import Reduction
+from longcarry.launch.engine.gradient_sums import GradientSums
 from longcarry.launch.engine.rings import join_ring
 from longcarry.launch.engine.settings import deepspeed_config, sums_locally
 from longcarry.launch.engine.update import update_in_place
+from longcarry.launch.engine.zero3 import Zero3, without_waits
 from longcarry.launch.optim.optimizer import BUCKETS, GROUPS, MOMENTS, MOMENTUM, Optimizer, takes_muon
 from longcarry.launch.optim.partition import slices
 from longcarry.launch.runtime.precision import DTYPES
@@ -77,7 +76,6 @@ class Engine:
 
         settings = deepspeed_config(config, rows)
         is_zero_3 = config.train.zero_stage == 3
-        self._has_one_stream = is_zero_3 and not settings["zero_optimization"]["overlap_comm"]
         with deepspeed.zero.Init(config_dict_or_path=settings) if is_zero_3 else nullcontext():
             self.model = Decoder(config.model, execution)
             self.parameters = dict(self.model.named_parameters())
@@ -92,10 +90,11 @@ class Engine:
         self._optimizer = Optimizer(config, self.parameters, self.shapes, spacers, ranks, buckets)
         self._deepspeed = self._initialize_deepspeed(settings)
         self._optimizer.allocate()
-        self._reduction: Reduction | None = None
+        self._zero_3 = Zero3(config, self._deepspeed.optimizer, ranks) if is_zero_3 else None
+        self._sums: GradientSums | None = None
         if self.sums_locally:
-            self._reduction = Reduction(self._deepspeed.optimizer, spacers.values(), ranks)
-            update_in_place(self._deepspeed, self._reduction, ranks)
+            self._sums = GradientSums(self._deepspeed.optimizer, spacers.values(), ranks)
+            update_in_place(self._deepspeed, self._sums, ranks)
 
     def _add_spacers(self) -> dict[str, nn.Parameter]:
         """Add unused parameters that pad ZeRO's flat buffers. Returns them by the name of the weight that each follows.
@@ -121,10 +120,13 @@ class Engine:
 
     def close(self) -> None:
         """Free the device's memory for the next engine, even while something still refers to this one."""
-        if self._reduction:
-            self._reduction.close()
+        if self._sums:
+            self._sums.close()
+        if self._zero_3:
+            self._zero_3.close()
+            self._zero_3 = None
         self._deepspeed.destroy()
-        del self._reduction, self._deepspeed, self._optimizer, self.frozen_weights, self.model, self.parameters
+        del self._sums, self._deepspeed, self._optimizer, self.frozen_weights, self.model, self.parameters
         gc.collect()  # DeepSpeed's objects refer to each other
 
     def zero_state(self) -> State:
@@ -148,35 +150,23 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         """Add this loss's gradient to the step's, which is the sum over all calls on all ranks."""
-        if self._reduction:
-            self._reduction.begin_pass()
+        if self._sums:
+            self._sums.begin_pass()
         with self._without_waits():
             self._deepspeed.backward(loss * self.ranks.size, scale_wrt_gas=False)  # DeepSpeed takes the ranks' mean
 
     def expect_passes(self, count: int) -> None:
         """Say that the step ends after so many more backward passes, so that the last can send its gradients early."""
-        if self._reduction:
-            self._reduction.expect_passes(count)
+        if self._sums:
+            self._sums.expect_passes(count)
 
     def end_passes(self) -> None:
         """Call it before any other collective, so that ranks agree on their order whether or not they sent early."""
-        if self._reduction:
-            self._reduction.send_all()
+        if self._sums:
+            self._sums.send_all()
 
-    @contextmanager
-    def _without_waits(self) -> Iterator[None]:
-        """Stop ZeRO-3 from waiting for the device after each backward pass, and on a single rank at each layer.
-
-        Unless it overlaps its collectives with computation, all its work is on one stream, whose order is enough.
-        """
-        accelerator = get_accelerator()
-        if self._has_one_stream:
-            accelerator.resolves_data_dependency = lambda: True
-        try:
-            yield
-        finally:
-            if self._has_one_stream:
-                del accelerator.resolves_data_dependency  # which uncovers the class's own method
+    def _without_waits(self) -> AbstractContextManager[None]:
+        return without_waits() if self._zero_3 else nullcontext()
 
     def gradient_of(self, leaf: Tensor) -> Tensor:
         """The gradient of the loss that `backward` was given, with respect to a tensor that is not a parameter."""
@@ -189,16 +179,16 @@ class Engine:
 
     def spoil_gradients(self) -> None:
         """Where the engine `sums_locally`: put a NaN into the step's gradient, which may be on its way already."""
-        assert self._reduction
-        self._reduction.spoil()
+        assert self._sums
+        self._sums.spoil()
 
     def step(self, rates: Mapping[str, float]) -> float:
         """Clip and update. Returns the gradient's norm; if that is not finite, no rank has changed anything."""
         for group in self._optimizer.param_groups:
             group["lr"] = rates[group["group"]]
             group["updates"] = self.updates[group["group"]]
-        if self._has_one_stream:
-            get_accelerator().synchronize()  # under offload, the host is about to read what the passes sent it
+        if self._zero_3:
+            self._zero_3.before_update()
         self._deepspeed.step()
         if not self._deepspeed.was_step_applied():
             return math.nan
@@ -247,25 +237,16 @@ class Engine:
         """The opposite of `get`: keep this rank's part of a whole tensor."""
         self.ranks.beat()
         weight = self.parameters[name]
+        if self._zero_3 and slot == "weight":
+            self._zero_3.before_change([weight])
         if not weight.requires_grad:
             self._put_frozen(name, value)
-        elif self.config.train.zero_stage == 3:
-            self._put_partition(weight, slot, value)
+        elif self._zero_3:
+            self._zero_3.put(weight, slot, value)
         elif slot == "weight":
             zero.safe_set_full_fp32_param(weight, value)
         else:
             zero.safe_set_full_optimizer_state(weight, value, slot)
-
-    def _put_partition(self, weight: Any, slot: str, value: Tensor) -> None:
-        """Under ZeRO-3, DeepSpeed's setters of whole tensors fail on a size that the ranks do not divide."""
-        size = weight.ds_tensor.numel()
-        begin = self.ranks.rank * size
-        part = value.flatten()[begin : begin + size]
-        part = F.pad(part, (0, size - len(part)))
-        if slot == "weight":
-            zero.safe_set_local_fp32_param(weight, part)
-        else:
-            zero.safe_set_local_optimizer_state(weight, part, slot)
 
     def _put_frozen(self, name: str, value: Tensor) -> None:
         weight = self.parameters[name]

@@ -27,8 +27,7 @@ def join(watchdog: Watchdog, verbose: bool = False) -> Iterator[Ranks]:
     if verbose:
         for log in (deepspeed.logger, *deepspeed.logger.handlers):
             log.setLevel(logging.INFO)
-    # The watchdog shows where each rank is stuck, so it must notice a hang before torch's timeout does.
-    timeout = timedelta(seconds=2 * watchdog.hang_seconds + 60)
+    timeout = watchdog.collectives_timeout
     own_fault = cuda_fault()
     watchdog.meetings += 1
     store, rank, size = _rendezvous(timeout)

@@ -1,6 +1,5 @@
 """The process groups of context parallelism."""
 
-from datetime import timedelta
 from functools import cache
 
 import torch.distributed as dist
@@ -23,5 +22,5 @@ def join_ring(config: Config, ranks: Ranks) -> Ring | None:
 @cache
 def _own_group(size: int, ranks: Ranks) -> dist.ProcessGroup:
     """Even a ring of all ranks has a group of its own, or its small messages would queue behind the gradients."""
-    group, _ = dist.new_subgroups(size, timeout=timedelta(seconds=2 * ranks.watchdog.hang_seconds + 60))
+    group, _ = dist.new_subgroups(size, timeout=ranks.watchdog.collectives_timeout)
     return group

@@ -13,21 +13,21 @@ import torch
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 
-from longcarry.launch.engine.reduction import Reduction
+from longcarry.launch.engine.gradient_sums import GradientSums
 from longcarry.launch.runtime.ranks import Ranks
 
 PIECE = 2**24  # values; on a CPU, the norm of a much longer tensor loses accuracy
 
 
-def update_in_place(engine: Any, reduction: Reduction, ranks: Ranks) -> None:
+def update_in_place(engine: Any, sums: GradientSums, ranks: Ranks) -> None:
     """Replace the reduction and the optimizer's step in DeepSpeed's `engine`, which then zeroes the sums."""
     engine.enable_backward_allreduce = False
-    engine.optimizer.step = partial(_step, engine.optimizer, reduction, ranks)
+    engine.optimizer.step = partial(_step, engine.optimizer, sums, ranks)
 
 
 @torch.no_grad()
-def _step(zero: BF16_Optimizer, reduction: Reduction, ranks: Ranks) -> None:
-    reduction.finish()
+def _step(zero: BF16_Optimizer, sums: GradientSums, ranks: Ranks) -> None:
+    sums.finish()
     gradients = zero.fp32_groups_gradient_flat_partition
     pieces = [piece for gradient in gradients for piece in gradient.split(PIECE)]
     own_norm = torch.nn.utils.get_total_norm(pieces)

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 import psutil
 
@@ -39,6 +40,11 @@ class Watchdog:
         self._siblings: list[psutil.Process] = []  # the ranks that `deepspeed` has started on this node
         self._signals = _redirect_signals()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+
+    @property
+    def collectives_timeout(self) -> timedelta:
+        """The watchdog shows where each rank is stuck, so it must notice a hang before torch's timeout does."""
+        return timedelta(seconds=2 * self.hang_seconds + 60)
 
     def beat(self) -> None:
         """Report progress. A rank that reports none for `hang_minutes` prints its stack and exits."""

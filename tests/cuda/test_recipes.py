@@ -25,14 +25,15 @@ class Case(NamedTuple):
 
 
 EXACT = "train.carry=exact data.chunks_per_step=2"
+HPZ = "train.zero=3 train.hpz=4 train.keep_weights=false"
 OFFLOAD = "train.offload_optimizer=true"
 RECOMPUTE = "train.activation_checkpointing=true"
 SAMPLES = "eval.prompts=[river] eval.sample_tokens=2"
 
 # The cards that docs/cuda-check.md states.
 AS_STATED = [
-    Case("qwen2-7b-dsrn", A100, 8),
-    Case("qwen2-7b-dsrn", H100, 1024, "data.lanes=1024"),
+    Case("qwen2-7b-dsrn", A100, 8, "train.zero=3"),
+    Case("qwen2-7b-dsrn", H100, 1024, "train.zero=3 data.lanes=1024"),
     Case("qwen2-0.5b-staged", H100, 8, "train.frozen_steps=2"),
     Case("qwen2-0.5b-dsrn-moda", H100, 8, covering=True),
     Case("qwen2-0.5b-dsrn-moda", A100, 1),
@@ -46,12 +47,16 @@ AS_STATED = [
     Case("recall", RTX_4090, 1),
 ]
 WITH_OPTIONS = [
-    Case("qwen2-0.5b-staged", H100, 8, "train.frozen_steps=2 train.zero=3 data.chunks_per_step=2", covering=True),
+    Case("qwen2-0.5b-staged", H100, 8, f"train.frozen_steps=2 {HPZ} data.chunks_per_step=2", covering=True),
+    Case("qwen2-0.5b-dsrn", H100, 8, "train.zero=3 train.keep_weights=true"),
     Case(
         "qwen2-0.5b-dsrn", RTX_4090, 1, f"train.micro_batch=auto train.fp8=true data.lanes=8 {SAMPLES}", covering=True
     ),
-    Case("wyrm", A100, 8, f"train.zero=2 {OFFLOAD}", covering=True),
+    Case("wyrm", A100, 8, f"train.zero=2 train.context_parallel=2 {OFFLOAD}", covering=True),
     Case("qwen2-0.5b-dsrn", H100, 8, "train.micro_batch=auto"),
+    Case("qwen2-0.5b-dsrn-long", H100, 64, "data.lanes=1 data.chunk=16384 data.chunks_per_step=64 model.sinks=4"),
+    Case("qwen2-7b-dsrn", H100, 256),
+    Case("qwen2-0.5b-dsrn", H100, 8, "train.offload_state=true"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"model.memories.gru.file=examples/min_gru.py model.dsrn=null {EXACT}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"train.fp8=true train.zero=3 {RECOMPUTE} {OFFLOAD} {SAMPLES}"),
     Case("qwen2-0.5b-dsrn", H100, 8, f"{OFFLOAD} optimizer.name=adamw"),
@@ -68,8 +73,8 @@ def test_every_recipe_has_a_case():
     assert {case.recipe for case in AS_STATED} == set(recipe_names())
 
 
-def estimated_peak(arguments, ranks, capsys):
-    main(["check", *arguments, f"--gpus={ranks}"])
+def estimated_peak(arguments, case, capsys):
+    main(["check", *arguments, f"--gpus={case.ranks}", f"--gpu-memory={case.card.gib}"])
     number, unit = re.search(r"memory a GPU: ([\d,.]+) (\w+)", capsys.readouterr().out).groups()
     return float(number.replace(",", "")) * {"GiB": 2**30, "MiB": 2**20}[unit]
 
@@ -94,6 +99,6 @@ def test_it_starts_steps_saves_and_resumes(case, short_run, tmp_path, capsys):
     if chosen := re.findall(r"auto chose (\d+)", outcome.output):
         arguments.append(f"train.micro_batch={chosen[-1]}")
     peak = max(outcome.peaks)
-    estimate = estimated_peak(arguments, case.ranks, capsys)
+    estimate = estimated_peak(arguments, case, capsys)
     print(f"{case}: the allocator's peak is {peak / 2**30:.2f} GiB, and check gives {estimate / peak:.3f} of that")
     assert estimate == pytest.approx(peak, rel=0.1, abs=2**26)  # cuBLAS's workspaces differ by card

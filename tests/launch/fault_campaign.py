@@ -38,6 +38,9 @@ class Layout(NamedTuple):
 
 
 LAYOUTS = [
+    Layout(2, ["train.context_parallel=2", "train.carry=exact", "train.precision=bf16", "optimizer.name=muon"]),
+    Layout(4, ["train.zero=3", "train.hpz=2", "data.lanes=2", "train.precision=fp32"]),
+    Layout(2, ["train.zero=3", "train.keep_weights=true", "train.offload_state=true", "train.micro_batch=2"]),
     Layout(2, ["train.zero=3", "train.precision=bf16"]),
     Layout(2, ["train.zero=1", "train.precision=fp32"]),
     Layout(2, ["train.zero=2", "train.precision=bf16"]),

@@ -19,7 +19,7 @@ from torch.distributed import Work
 from longcarry.launch.runtime.ranks import Ranks
 
 
-class Reduction:
+class GradientSums:
     def __init__(self, zero: BF16_Optimizer, spacers: Collection[Tensor], ranks: Ranks) -> None:
         self._ranks = ranks
         self._sums = zero.fp32_groups_gradients_flat
