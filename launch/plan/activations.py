@@ -86,7 +86,7 @@ def _loss(work: Work) -> int:
 def _gathered_weights(work: Work) -> int:
     """Bytes that ZeRO-3 holds only during a pass: the head, and what is fetched ahead."""
     train = work.config.train
-    if train.zero_stage < 3 or work.keeps_weights:
+    if train.zero_stage < 3 or work.ranks_per_copy == 1:
         return 0
     if not train.activation_checkpointing:  # the saved activations refer to every gathered weight
         return work.values * work.width

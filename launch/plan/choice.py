@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import product
 
-from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, TrainConfig
 from longcarry.launch.plan.cluster import Cluster
 from longcarry.launch.plan.memory import peak_memory, room_for_a_step
@@ -28,10 +27,7 @@ def best_work(work: Work, cluster: Cluster) -> Work:
     """`work` in the layout that a job on this cluster would choose. A job knows only its nodes' size and memory."""
     as_known = Cluster(cluster.gpus_per_node, cluster.gpu_memory)
     keys = _open_keys(work.config.train, work.ranks, cluster.gpus_per_node)
-    best = _best([work.with_train(**values) for values in keys], as_known)
-    if best.ranks % best.hpz:
-        raise UserError(f"train.hpz={best.hpz} must divide the {best.ranks} ranks; leave it out to have it chosen")
-    return best
+    return _best([work.with_train(**values) for values in keys], as_known)
 
 
 def _best(candidates: list[Work], cluster: Cluster) -> Work:

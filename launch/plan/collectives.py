@@ -101,10 +101,10 @@ def _zero_3_gathers(work: Work) -> Iterator[Collective]:
     yield gathers(table, work.ranks, 1, None)
     yield gathers(block, work.ranks, blocks, "first forward")
     yield gathers(table, work.ranks, tables - 1, "first forward")
-    if work.keeps_weights:
+    if work.ranks_per_copy == 1:
         return
 
-    sharers = work.hpz if work.hpz > 1 else work.ranks
+    sharers = work.ranks_per_copy or work.ranks
     later_forwards = work.passes + work.extra_forwards - 1
     yield gathers(table, sharers, 2 - tables, "first forward")  # a tied head was released after the embedding
     yield gathers(table, sharers, later_forwards, None)

@@ -70,12 +70,8 @@ def lane_size(config: Config) -> int:
 def _copies_of_the_weights(work: Work) -> float:
     if work.config.train.zero_stage < 3:
         return 1
-    copies = 1 / work.ranks
-    if work.hpz > 1:
-        copies += 1 / work.hpz
-    if work.keeps_weights:
-        copies += 1
-    return copies
+    sharers = work.ranks_per_copy
+    return 1 / work.ranks + (1 / sharers if sharers else 0)
 
 
 def _working_memory(work: Work) -> float:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from longcarry.configs.schema import Config
 from longcarry.data.loader.layout import Layout, layout_of
+from longcarry.launch.engine.settings import ranks_per_copy
 from longcarry.launch.optim.optimizer import takes_muon
 from longcarry.launch.runtime.precision import DTYPES
 from longcarry.model.claims import Claim, claims_of
@@ -81,15 +82,8 @@ class Work(NamedTuple):
         return self.config.model.vocab_size * self.config.model.hidden_size
 
     @property
-    def hpz(self) -> int:
-        """The ranks that share a second copy of the working weights, or 1 if there is none."""
-        train = self.config.train
-        return (train.hpz or 1) if train.zero_stage == 3 else 1
-
-    @property
-    def keeps_weights(self) -> bool:
-        train = self.config.train
-        return train.zero_stage == 3 and bool(train.keep_weights)
+    def ranks_per_copy(self) -> int | None:
+        return ranks_per_copy(self.config, self.ranks)
 
     def with_train(self, **keys: object) -> "Work":
         """The same work under other values of `train` keys. They must be keys that leave the layout as it is."""

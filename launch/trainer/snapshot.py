@@ -54,7 +54,7 @@ def _learning_files(engine: Engine) -> Files:
 
 def _rounds(engine: Engine) -> list[list[Entry]]:
     """The learning weights and their moments, dealt evenly to writers, and grouped into all-to-alls."""
-    contents = {}
+    contents: dict[str, tuple[str, tuple[str, ...]]] = {}  # by file, its weight and its slots
     for name in engine.shapes:
         if moments := engine.moments_of(name):
             contents[weight_file(name)] = (name, ("weight",))
