@@ -52,6 +52,18 @@ def _quick_collections() -> Iterator[None]:
         gc.unfreeze()
 
 
+@contextmanager
+def _made_on(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Make new tensors where and as they will be used, or each rank would need the whole model in the host's memory."""
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with device:
+            yield
+    finally:
+        torch.set_default_dtype(usual)
+
+
 class Engine:
     """Forward, backward and update, and access to whole weights and moments, however ZeRO has partitioned them.
 
@@ -76,7 +88,7 @@ class Engine:
 
         settings = deepspeed_config(config, rows)
         is_zero_3 = config.train.zero_stage == 3
-        with deepspeed.zero.Init(config_dict_or_path=settings) if is_zero_3 else nullcontext():
+        with deepspeed.zero.Init(config_dict_or_path=settings) if is_zero_3 else _made_on(ranks.device, self.dtype):
             self.model = Decoder(config.model, execution)
             self.parameters = dict(self.model.named_parameters())
             self.shapes = {name: getattr(weight, "ds_shape", weight.shape) for name, weight in self.parameters.items()}

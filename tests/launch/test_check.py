@@ -109,7 +109,7 @@ def test_without_shards_check_still_refuses_all_else(check, config_file, tiny_ru
         (["train.stepz=1"], "unknown key"),
         (["--gpus=8,11"], "11 ranks cannot share"),
         (["--gpus", 8, 16], "commas"),
-        (["train.zero=3", "train.hpz=3", "--gpus=8"], "must divide the 8 ranks"),
+        (["train.zero=3", "train.hpz=3", "--gpus=8"], "does not divide the number of ranks"),
         (["model.vocab_size=null"], "give it, or data.tokenizer"),
         (["data.train=empty"], "not a folder of shards"),
         (["data.train=empty/*.tar"], "not a folder of shards"),
