@@ -4,8 +4,6 @@ import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import cast
 
 import torch
 
@@ -13,7 +11,6 @@ from longcarry.configs.errors import UserError
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.loader.mixture import Mixture
 from longcarry.launch.absent import absent_sources, without_absent_sources
-from longcarry.launch.checkpoint.format import Checkpoint
 from longcarry.launch.corpora import open_corpora
 from longcarry.launch.engine.settings import deepspeed_config
 from longcarry.launch.model_tokenizer import tokenizer_of_checkpoint
@@ -23,8 +20,7 @@ from longcarry.launch.plan.cluster import Cluster
 from longcarry.launch.plan.forecast import Forecast, forecast
 from longcarry.launch.plan.summary import data_lines, parameters_line, summary
 from longcarry.launch.plan.work import work_of
-from longcarry.launch.run.changes import checkpoint_conflicts
-from longcarry.launch.run.decision import decide_start
+from longcarry.launch.run.decision import decide_start, require_can_branch
 from longcarry.launch.run.history import read_history
 from longcarry.launch.run.resume import Alone, find_checkpoint
 from longcarry.launch.run.run_folder import require_nothing_in_the_way, require_usable
@@ -87,7 +83,8 @@ def _verdict_without_shards(config: Config, absent: list[str]) -> list[str]:
     present = without_absent_sources(config.data)
     mixture = _open_and_sample(config.model_copy(update={"data": present})) if present else None
     if checkpoint:
-        _require_can_branch(config, checkpoint, mixture)
+        # Shards that are yet to be made are taken to have the checkpoint's tokenizer.
+        require_can_branch(checkpoint, config, mixture.tokenizer if mixture else tokenizer_of_checkpoint(checkpoint))
     elif mixture:
         check_source(config.model, mixture.tokenizer)
     else:
@@ -97,16 +94,6 @@ def _verdict_without_shards(config: Config, absent: list[str]) -> list[str]:
         *absent,
         "NOT CHECKED: those shards, whether their tokenizer suits the model, and the epochs and repeats",
     ]
-
-
-def _require_can_branch(config: Config, checkpoint: Checkpoint, mixture: Mixture | None) -> None:
-    """Shards that are yet to be made are taken to have the checkpoint's tokenizer."""
-    mixture = mixture or cast(Mixture, SimpleNamespace(tokenizer=tokenizer_of_checkpoint(checkpoint)))
-    faults = list(checkpoint_conflicts(checkpoint, config, mixture))
-    if checkpoint.record.step >= config.train.steps:
-        faults.append(f"train.steps must be above its step, {checkpoint.record.step}")
-    if faults:
-        raise UserError(f"cannot branch from {checkpoint.path}: {'; '.join(faults)}")
 
 
 def _print_in_full(given: Config, mixture: Mixture | None, plan: Forecast, cluster: Cluster, document: int) -> None:

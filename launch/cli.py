@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from longcarry.configs.errors import UserError
+from longcarry.configs.errors import Outage, UserError
 from longcarry.launch import commands
 from longcarry.launch.runtime.reports import report_refusal
 
@@ -72,7 +72,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _fail(error: Exception, message: str) -> NoReturn:
     causes = (error, error.__context__)
     may_pass = any(isinstance(cause, OSError) and cause.errno in PASSING_FAULTS for cause in causes)
-    if not may_pass:
+    if not may_pass and not isinstance(error, Outage):
         report_refusal(error)
     sys.exit(f"longcarry: {message}")
 

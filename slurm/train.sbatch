@@ -10,6 +10,7 @@
 #
 # Nothing here needs editing. Modules and containers go in the site file: see docs/cluster.md.
 set -eo pipefail
+unset SLURM_TIME_FORMAT  # this script reads scontrol's times
 
 # Only this shell gets the time limit's warning. srun hands it on to the ranks, which save and exit with 0.
 step='' out_of_time='' earliest=0
@@ -18,7 +19,9 @@ warned() {
     { sleep $((earliest - SECONDS)); kill -USR1 $$; } &
   else
     out_of_time=1
-    [[ -z $step ]] || kill -USR1 "$step" || true
+    [[ $step ]] || return 0
+    kill -USR1 "$step" || true
+    requeue_if_still_running &
   fi
 }
 trap warned USR1
@@ -206,17 +209,34 @@ choose_nodes_to_avoid() {
 
 give_up() { echo "train.sbatch: not requeueing, $*"; exit "$status"; }
 
-requeue_after_failure() {
-  local limit saved_in in_vain faulty kept excluded
-  [[ -z $(reported refused)$(reported ended)$is_forgetful ]] || return
-  ! was_asked_to_stop || return
+# The ranks keep the same count, but only those that live to open the run folder. It also sets `saved_in`.
+give_up_unless_restarts_are_left() {
+  local limit in_vain
   limit=$(last_report started | cut -d' ' -f5)
-  [[ $limit ]] || give_up "as no rank has ever got as far as reading the config"
-
-  # The ranks keep the same count, but only those that live to open the run folder.
+  [[ $limit =~ ^[0-9]+$ ]] || give_up "as no rank has ever got as far as reading the config"
   saved_in=$(last_report saving | cut -d' ' -f1)
   in_vain=$((start - ${saved_in:--1} - 1))
   ((in_vain < limit)) || give_up "as it has had train.max_restarts=$limit without a new checkpoint"
+}
+
+# Ranks that hang, or save too slowly, would run into the time limit, and SLURM does not requeue a job that has.
+requeue_if_still_running() {
+  local left status=0
+  set +e
+  [[ $(scontrol show job "$SLURM_JOB_ID") =~ [[:space:]]EndTime=([0-9T:-]+) ]] || return
+  left=$(($(date --date="${BASH_REMATCH[1]}" +%s) - $(date +%s)))
+  sleep $((left > 60 ? left - 30 : (left > 0 ? left / 2 : 0)))
+  [[ $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING*" Restarts=$start "* ]] || return
+  give_up_unless_restarts_are_left
+  echo "train.sbatch: requeueing, as the ranks have not stopped and the time limit is near"
+  scontrol requeue "$SLURM_JOB_ID"
+}
+
+requeue_after_failure() {
+  local saved_in faulty kept excluded
+  [[ -z $(reported refused)$(reported ended)$is_forgetful ]] || return
+  ! was_asked_to_stop || return
+  give_up_unless_restarts_are_left
   [[ $saved_in || $(reported crashed) != *OutOfMemoryError* ]] || give_up "as the config does not fit in a GPU's memory"
 
   faulty=$(nodes_at_fault)

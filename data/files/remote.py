@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from longcarry.configs.errors import UserError
+from longcarry.configs.errors import Outage, UserError
 
 PROTOCOLS = ("http", "https", "s3", "hf")
 RETRY_SECONDS = 600  # well inside train.hang_minutes
@@ -78,7 +78,7 @@ def with_retries[T](url: str, request: Callable[[Any], T]) -> T:
         except Exception as error:  # each protocol's client has classes of its own
             fault = _temporary_fault(url, error)
         if time.monotonic() >= deadline:
-            raise UserError(f"cannot read {url}: {fault}, still after {patience:g} s (LONGCARRY_RETRY_SECONDS)")
+            raise Outage(f"cannot read {url}: {fault}, still after {patience:g} s (LONGCARRY_RETRY_SECONDS)")
         if wait > 1:
             logging.getLogger(__name__).warning(f"cannot read {url}: {fault}; trying again")
         time.sleep(wait * random.uniform(0.5, 1))  # so that the ranks do not all come back at once

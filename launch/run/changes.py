@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from longcarry.configs.explain import differences
 from longcarry.configs.schema import Config
-from longcarry.data.loader.mixture import Mixture
+from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.checkpoint.format import Checkpoint
 from longcarry.launch.checkpoint.stream import Stream
 from longcarry.launch.model_tokenizer import tokenizer_of_checkpoint
@@ -67,8 +67,8 @@ def config_changes(then: Config, now: Config) -> Changes:
     return changes
 
 
-def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixture) -> Iterator[str]:
-    """The reasons, if any, why the config cannot use the checkpoint's weights and moments."""
+def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, new: TokenizerRecord) -> Iterator[str]:
+    """The reasons, if any, why the config cannot use the checkpoint's weights and moments with the tokenizer `new`."""
     record = checkpoint.record
     paths: Any = {"init_from": True, "memories": {"__all__": {"file"}}}
     then = record.model.model_dump(mode="json", exclude=paths)
@@ -76,7 +76,6 @@ def checkpoint_conflicts(checkpoint: Checkpoint, config: Config, mixture: Mixtur
     yield from _phrases("model", then, now)
     yield from _phrases("optimizer.name", record.optimizer, config.optimizer.name)
     old = tokenizer_of_checkpoint(checkpoint)
-    new = mixture.tokenizer
     if not old.gives_the_ids_of(new):
         yield f"the tokenizer was {old}, and is now {new}"
 

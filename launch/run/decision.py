@@ -9,6 +9,7 @@ from longcarry.configs.load import METRICS, RUN_CONFIG, is_run_config, load_conf
 from longcarry.configs.pretrained import read_pretrained
 from longcarry.configs.schema import Config, ModelConfig
 from longcarry.data.loader.mixture import Mixture
+from longcarry.data.tokenizer import TokenizerRecord
 from longcarry.launch.checkpoint.divergence import diverged
 from longcarry.launch.checkpoint.format import Checkpoint
 from longcarry.launch.checkpoint.stream import stream_of
@@ -93,12 +94,17 @@ def _reason_to_keep(checkpoint: Checkpoint, start: Start) -> str | None:
     return None
 
 
+def require_can_branch(checkpoint: Checkpoint, config: Config, tokenizer: TokenizerRecord) -> None:
+    step = checkpoint.record.step
+    if conflicts := list(checkpoint_conflicts(checkpoint, config, tokenizer)):
+        raise UserError(f"cannot branch from {checkpoint.place}: {'; '.join(conflicts)}")
+    if step >= config.train.steps:
+        raise UserError(f"train.steps counts on from the branch, at step {step}; give more than that")
+
+
 def _branch(checkpoint: Checkpoint, start: Start, history: list[Start], mixture: Mixture) -> Decision:
     config = start.config
-    if conflicts := list(checkpoint_conflicts(checkpoint, config, mixture)):
-        raise UserError(f"cannot branch from {checkpoint.place}: {'; '.join(conflicts)}")
-    if start.step >= config.train.steps:
-        raise UserError(f"train.steps counts on from the branch, at step {start.step}; give more than that")
+    require_can_branch(checkpoint, config, mixture.tokenizer)
     schedules, lines_on_rates = _schedules(checkpoint, config)
     lines = [f"branching from {checkpoint.place}", *_lines_on_changes(start), *_line_on_data(checkpoint, start)]
     return Decision([*lines, *lines_on_rates], [*history, start], schedules)
@@ -116,7 +122,7 @@ def _changes(config: Config, mixture: Mixture, history: list[Start], own: Checkp
     if stream:
         amendable += stream_changes(stream, stream_of(config, mixture), config)
     if own:
-        fixed += checkpoint_conflicts(own, config, mixture)
+        fixed += checkpoint_conflicts(own, config, mixture.tokenizer)
     if own and not last and config.checkpoint.branch_from not in (None, own.record.branched_from):
         fixed.append(f"the run did not branch from {config.checkpoint.branch_from}")
     return Changes(free, list(dict.fromkeys(amendable)), list(dict.fromkeys(fixed)))

@@ -34,7 +34,6 @@ from longcarry.launch.trainer.auto_layout import with_chosen_layout
 from longcarry.launch.trainer.loop import Trainer
 from longcarry.launch.trainer.proof import prove
 from longcarry.launch.trainer.ring_check import check_ring
-from longcarry.launch.trainer.snapshot import rehearse_a_save
 from longcarry.launch.trainer.stages import stages_after
 from longcarry.launch.trainer.state import restore
 from longcarry.model.block import Execution
@@ -96,7 +95,6 @@ class Job:
                 ranks.say(summary(config, layout, ranks.size, ranks.device.type, self.mixture))
                 ranks.say("\n".join(self.decision.lines))
             train_state = restore(engine, layout, stream_of(config, self.mixture), self.checkpoint)
-            rehearse_a_save(engine)
             if number == 0:
                 saver, metrics = self._open_outputs(tokenizer)
             self.checkpoint = None  # this releases its lock, so that it can be pruned

@@ -25,7 +25,7 @@ from longcarry.launch.optim.schedule import Schedules
 from longcarry.launch.runtime.reports import report
 from longcarry.launch.runtime.watchdog import PLANNED
 from longcarry.launch.trainer.cuda_graph import fastest_passes
-from longcarry.launch.trainer.snapshot import snapshot
+from longcarry.launch.trainer.snapshot import rehearse_a_save, snapshot
 from longcarry.launch.trainer.state import TrainState
 from longcarry.launch.trainer.step import take_step
 
@@ -52,6 +52,7 @@ class Trainer:
         loader = batches(self.mixture, config.data, config.seed, self.layout, train_state.cursors, train_state.step)
         timer = PassTimer(self.engine.ranks.device)
         passes = timer.timed(fastest_passes(self.engine, len(self.layout.groups)))
+        first_step = train_state.step + 1
         while True:
             # Take the next chunks of every lane.
             began = time.perf_counter()
@@ -72,6 +73,8 @@ class Trainer:
             stop, is_save_due = self._agree_on_stop_and_save()
             if stop or is_last or is_save_due:
                 self._save()
+            elif train_state.step == first_step:  # no earlier, since recording a CUDA graph frees pinned memory
+                rehearse_a_save(self.engine)
             if stop or is_last:
                 self._finish(stop)
                 return stop

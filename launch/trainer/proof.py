@@ -33,6 +33,7 @@ from longcarry.model.block import Execution
 from longcarry.model.claims import EMBEDDING, claims_of
 from longcarry.model.decoder import Output
 from longcarry.model.head import scores_by_token
+from longcarry.model.ring import Ring
 from longcarry.model.state import State
 from longcarry.model.weights import assemble, initial_weight
 
@@ -51,7 +52,12 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
         return  # the run is the reference
     began = time.perf_counter()
     tolerance = TOLERANCES["fp8" if train.fp8 else train.precision]
-    by_place = ranks.by_place(_errors(config, execution, rows, ranks, frozen))
+    ring = join_ring(config, ranks)
+    by_place = ranks.by_place(_errors(config, execution, rows, ranks, frozen, ring))
+    if ring and _largest(by_place) > tolerance:  # a ring spreads one device's fault, so see where it is without
+        alone = ranks.by_place(_errors(config, execution, rows, ranks, frozen, None))
+        if _largest(alone) > tolerance:
+            by_place = alone
     gc.collect()  # compiling leaves the shallow model in a cycle, and at 7B that holds 3 GiB
     if ranks.device.type == "cuda":
         torch.cuda.empty_cache()
@@ -74,7 +80,7 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
             is_every_rank=all(is_wrong),
         )
     errors = next(iter(by_place.values()))
-    largest = max(max(errors.values()) for errors in by_place.values())
+    largest = _largest(by_place)
     length = pass_length(config, ranks.size)
     ranks.say(
         f"proof: passed on [{rows}, {length}] tokens in {time.perf_counter() - began:.0f} s; {len(errors)} "
@@ -82,13 +88,19 @@ def prove(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen:
     )
 
 
-def _errors(config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool) -> dict[str, float]:
-    chunks = _random_chunks(config, rows, pass_length(config, ranks.size))
-    outputs, gradients = Trial(config, execution, ranks, frozen, is_reference=False).results([chunks])
+def _largest(by_place: dict[str, dict[str, float]]) -> float:
+    return max(max(errors.values()) for errors in by_place.values())
+
+
+def _errors(
+    config: Config, execution: Execution, rows: int, ranks: Ranks, frozen: bool, ring: Ring | None
+) -> dict[str, float]:
+    chunks = _random_chunks(config, rows, pass_length(config, ranks.size), ring is not None)
+    outputs, gradients = Trial(config, execution, ranks, frozen, ring, is_reference=False).results([chunks])
     # A row at a time, and recomputing its activations, the reference needs little more memory than training does.
     by_row = [[MicroBatch(*(array[row, None] for array in micro)) for micro in chunks] for row in range(rows)]
     plain = Execution(activation_checkpointing=True)
-    right_outputs, right_gradients = Trial(config, plain, ranks, frozen, is_reference=True).results(by_row)
+    right_outputs, right_gradients = Trial(config, plain, ranks, frozen, ring, is_reference=True).results(by_row)
 
     errors = {name: relative_error(outputs[name], right) for name, right in right_outputs.items() if right.numel()}
     typical = median(map(root_mean_square, right_gradients.values()))
@@ -104,10 +116,11 @@ def shallow(model: ModelConfig) -> ModelConfig:
     return model.model_copy(update={"num_hidden_layers": layers, "tie_word_embeddings": False}).with_stride(layers)
 
 
-def _random_chunks(config: Config, rows: int, chunk: int) -> list[MicroBatch]:
+def _random_chunks(config: Config, rows: int, chunk: int, in_a_ring: bool) -> list[MicroBatch]:
     """Each row has short documents, one that crosses the first cut, more short ones, and one that ends the row."""
     random = np.random.default_rng(0)
-    count = 3 if config.train.carry == "exact" else 2  # only a middle chunk both gets and hands on a state's gradient
+    # Only a middle chunk both gets and hands on a state's gradient, and only the third keeps a state from end to end.
+    count = 3 if config.train.carry == "exact" or in_a_ring else 2
     shape = (rows, count * chunk)
     tokens = random.integers(min(INPUT_IDS, config.model.vocab_size), size=shape)
     targets = random.integers(config.model.vocab_size, size=shape)
@@ -124,11 +137,13 @@ def _random_chunks(config: Config, rows: int, chunk: int) -> list[MicroBatch]:
 class Trial:
     """The shallow model, in `Engine`'s place for the procedures of `carry`."""
 
-    def __init__(self, config: Config, execution: Execution, ranks: Ranks, frozen: bool, is_reference: bool) -> None:
+    def __init__(
+        self, config: Config, execution: Execution, ranks: Ranks, frozen: bool, ring: Ring | None, is_reference: bool
+    ) -> None:
         self.config = config
         self.ranks = ranks
         self.split = split_of(config, ranks.rank, ranks.size)
-        self._ring = join_ring(config, ranks)
+        self._ring = ring
         self.dtype = torch.float32 if is_reference else DTYPES[config.train.precision]
         self._state_gradients: list[Tensor] = []
         self._generator = torch.Generator(ranks.device).manual_seed(0)

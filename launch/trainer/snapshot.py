@@ -35,7 +35,7 @@ def snapshot(engine: Engine, layout: Layout, train_state: TrainState) -> Files:
 
 
 def rehearse_a_save(engine: Engine) -> None:
-    """On a GPU, pin a save's host memory now, which torch then keeps. A lack of it shows before any step is lost."""
+    """On a GPU, pin a save's host memory now, which torch then keeps. A lack of it then shows at once."""
     if engine.ranks.device.type == "cuda":
         _learning_files(engine)
 

@@ -119,7 +119,7 @@ def test_without_shards_check_still_refuses_all_else(check, config_file, tiny_ru
         ([f"run_dir={tiny_run}"], "cannot go on without its shards"),
         (["checkpoint.branch_from=empty"], "neither a checkpoint nor a run"),
         ([branch, "model.window=32"], "model.window was 64"),
-        ([branch, "train.steps=1"], "must be above its step"),
+        ([branch, "train.steps=1"], "counts on from the branch"),
     ]:
         with pytest.raises(SystemExit, match=message):
             check("tiny", "data.train=shards", *arguments)

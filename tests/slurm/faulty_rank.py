@@ -11,7 +11,7 @@ import threading
 import time
 from pathlib import Path
 
-from longcarry.configs.errors import UserError
+from longcarry.configs.errors import Outage, UserError
 from longcarry.launch import cli
 from longcarry.launch.commands import train
 from longcarry.launch.runtime.environment import node_name
@@ -23,6 +23,7 @@ ERRORS = {
     "refuse": UserError("a wrong config"),
     "too-large": type("OutOfMemoryError", (RuntimeError,), {})("CUDA out of memory"),  # as torch names it
     "stale": OSError(errno.ESTALE, "Stale file handle", "shard.tar"),
+    "outage": Outage("cannot read s3://shards"),
     "network": RuntimeError("NCCL error: remote process exited or there was a network error"),
     "unfit": UnfitNodes("no CUDA here", [node_name()], is_every_rank=False),
     "all-unfit": UnfitNodes("no CUDA anywhere", [node_name()], is_every_rank=True),

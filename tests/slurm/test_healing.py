@@ -17,6 +17,7 @@ JOBS = {
     "hung": ("hang none", ""),
     "unfit": ("unfit none", ""),
     "stale file": ("stale none", ""),
+    "outage": ("outage none", ""),
     "its peer died first": ("raise-late none", ""),
     "network": ("network none", ""),
     "no spare node": ("SIGKILL none", f"--exclude={SPARE_NODE}"),
@@ -60,7 +61,7 @@ def ended(tmp_path_factory):
         yield lambda name: Ended(cluster, folder, jobs[name])
 
 
-@pytest.mark.parametrize("name", ["killed", "hung", "unfit", "stale file", "its peer died first"])
+@pytest.mark.parametrize("name", ["killed", "hung", "unfit", "stale file", "outage", "its peer died first"])
 def test_the_job_goes_on_without_the_node_at_fault(ended, name):
     job = ended(name)
     assert (job.state, job.restarts, job.excluded) == ("COMPLETED", 1, {job.node(0, 1)}), job.log

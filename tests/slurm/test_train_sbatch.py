@@ -172,6 +172,13 @@ def test_a_job_with_a_time_limit_of_one_minute_is_warned_and_requeued(cluster, f
     assert log(folder, job).count("saved") == 2 and "requeueing, before the time limit" in log(folder, job)
 
 
+def test_ranks_that_hang_through_the_warning_are_requeued_before_the_time_limit(cluster, folder):
+    rank = 'trap "" USR1; echo "longcarry-report: started 0 alpha 5" >&2; sleep 600'
+    job = submit_stand_ins(cluster, folder, rank, "--time=1")
+    wait_for_a_requeue_and_cancel(cluster, job)
+    assert "requeueing, as the ranks have not stopped" in log(folder, job)
+
+
 def test_after_a_sigterm_the_ranks_have_time_to_save(cluster, folder):
     rank = 'trap "sleep 4; echo saved; exit" TERM; echo ready; while :; do sleep 1 & wait; done'
     job = submit_stand_ins(cluster, folder, rank)
