@@ -1,6 +1,7 @@
 """Muon's matrices are dealt to the ranks, which orthogonalise them in stacks of one shape."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched, groupby
 
@@ -23,8 +24,9 @@ class Dealing:
     def __init__(self, shapes: Shapes, held: Mapping[str, np.ndarray], ranks: Ranks) -> None:
         """`held` says for each matrix how many of its values each rank holds."""
         self._names = sorted(held, key=lambda name: tuple(shapes[name]))
+        sizes = [held[name] for name in self._names]
         costs = [flops_for(shapes[name]) for name in self._names]
-        self._exchange = Exchange([held[name] for name in self._names], deal(costs, ranks.size), ranks)
+        self._exchange = Exchange(sizes, _nearest(deal(costs, ranks.size), costs, sizes), ranks)
         self._stacks = list(_stacks([tuple(shapes[self._names[index]]) for index in self._exchange.owned]))
 
     def updates(self, directions: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
@@ -38,6 +40,21 @@ class Dealing:
             result.view(shape).copy_(orthogonalised(stack.view(shape), dtype))
         scattered = self._exchange.scatter(results, parts[0].device)
         return {self._names[index]: part for index, part in scattered.items()}
+
+
+def _nearest(owners: list[int], costs: list[float], held: list[np.ndarray]) -> list[int]:
+    """Swap matrices of equal cost between owners, so that as many as can stay with the rank that holds most of them."""
+    vacancies = {cost: Counter[int]() for cost in costs}
+    for cost, owner in zip(costs, owners, strict=True):
+        vacancies[cost][owner] += 1
+    staying = {}
+    for index, cost in enumerate(costs):
+        holder = int(held[index].argmax())
+        if vacancies[cost][holder]:
+            vacancies[cost][holder] -= 1
+            staying[index] = holder
+    remaining = {cost: counts.elements() for cost, counts in vacancies.items()}
+    return [staying[index] if index in staying else next(remaining[cost]) for index, cost in enumerate(costs)]
 
 
 def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
