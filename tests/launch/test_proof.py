@@ -101,6 +101,14 @@ def test_a_fault_on_one_rank_stops_all_and_is_named(configured, operation, kerne
     assert "wrong on 1 of 2 ranks: on rank 1 (" in first and named in first
 
 
+def test_in_a_ring_a_fault_is_laid_at_its_own_rank(configured):
+    config = configured("train.context_parallel=2", "train.carry=exact", "train.precision=bf16")
+    right = {"gated_scan": right_scan}
+    assert on_ranks(2, verdict, config, [right, right])[0].startswith("proof: passed")
+    kernels = [right, {"gated_scan": scan_wrong_only_at_the_runs_length}]
+    assert "wrong on 1 of 2 ranks: on rank 1 (" in on_ranks(2, verdict, config, kernels)[0]
+
+
 def test_the_loss_of_a_state_that_lives_for_a_few_tokens_shows_even_in_a_long_chunk(configured):
     config = configured("data.chunk=8192", "model.moda=null", "train.precision=bf16")
     (said,) = on_ranks(1, verdict, config, [{"gated_scan": scan_that_loses_the_fast_state}])
