@@ -36,7 +36,7 @@ def lasting_memory(work: Work) -> dict[str, float]:
     gradients = {
         1: 4 * count if sums_locally(config) else 4 * count + bucket,
         2: 0 if in_host_memory else 4 * count / work.ranks,
-        3: 4 * count / work.ranks + bucket,
+        3: 4 * count / work.ranks,
     }
     return {
         "parameters": count * work.width * _copies_of_the_weights(work),
@@ -78,5 +78,7 @@ def _working_memory(work: Work) -> float:
     """Bytes beyond `lasting_memory`: in a pass, or while ZeRO-1 sums the gradients, whichever is more."""
     config = work.config
     in_a_pass = activations(work) + work.layout.rows * lane_size(config)  # with the state that it leaves
+    if config.train.zero_stage == 3:
+        in_a_pass += 4 * bucket_values(work)  # the gradients under way
     sums_a_copy = config.train.zero_stage == 1 and not config.train.offload_optimizer and not sums_locally(config)
     return max(in_a_pass, 4 * work.values if sums_a_copy else 0)

@@ -148,12 +148,12 @@ def sees_the_future(self, soft, *rest, itself=MoDA.forward):
     return itself(self, soft + 1e-4 * soft.roll(-1, 1), *rest)
 
 
-def ignores_starts(self, x, starts, state, itself=Injector.compute):
-    return itself(self, x, torch.zeros_like(starts), state)
+def ignores_starts(self, x, starts, state, ring, itself=Injector.compute):
+    return itself(self, x, torch.zeros_like(starts), state, ring)
 
 
-def forgets_at_cuts(self, x, starts, state, itself=Injector.compute):
-    return itself(self, x, starts, state | {"c": torch.zeros_like(state["c"])})
+def forgets_at_cuts(self, x, starts, state, ring, itself=Injector.compute):
+    return itself(self, x, starts, state | {"c": torch.zeros_like(state["c"])}, ring)
 
 
 @pytest.mark.parametrize(
