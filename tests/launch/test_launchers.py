@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import zipfile
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -117,7 +118,7 @@ def _device_chosen(visible):
     gpus.device_name.return_value = "cuda"
     gpus.device_count.return_value = visible
     gpus.set_device.return_value = None
-    watchdog = mock.Mock(hang_seconds=60, meetings=0)
+    watchdog = mock.Mock(collectives_timeout=timedelta(minutes=3), meetings=0)
     with mock.patch.object(process_group, "get_accelerator", return_value=gpus), process_group.join(watchdog):
         return gpus.set_device.call_args.args[0], int(os.environ["LOCAL_RANK"])
 
