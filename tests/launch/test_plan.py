@@ -150,7 +150,7 @@ def test_the_hours_follow_the_ramp_and_the_frozen_steps():
         ("train.offload_state=false", 8, 78, (3, 1, True, False)),
         ("train.zero=2", 64, 78, (2, None, None, False)),
         ("train.zero=3 train.hpz=4 train.keep_weights=false", 64, 78, (3, 4, False, False)),
-        ("train.hpz=7 train.keep_weights=true", 256, 78, (1, 7, True, False)),
+        ("train.hpz=4 train.keep_weights=true", 256, 78, (1, 4, True, False)),
     ],
 )
 def test_the_choice_of_a_layout(keys, ranks, gib, expected):

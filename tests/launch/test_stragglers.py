@@ -43,7 +43,10 @@ def _train_with_slow_passes_on_rank_1(arguments):
         clock.perf_counter.return_value += 2000 if engine.ranks.rank == 1 else 1000
         return passes.take_passes(engine, *rest)
 
-    with mock.patch.object(pass_timer, "time", clock), mock.patch.object(loop, "fastest_passes", lambda _: take_passes):
+    with (
+        mock.patch.object(pass_timer, "time", clock),
+        mock.patch.object(loop, "fastest_passes", lambda *_: take_passes),
+    ):
         main(["train", *map(str, arguments)])
 
 
