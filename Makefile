@@ -11,7 +11,7 @@ PACKAGES := configs data kernels launch model
 PEERS := fla-core==0.6.2 liger-kernel==0.8.7
 TORCHAO := torchao==0.18.0
 
-.PHONY: setup demo test test-quick lint bench wheels cuda-check gpu-check
+.PHONY: setup demo test test-all test-quick lint bench wheels cuda-check gpu-check
 export PATH := $(BIN):$(PATH)
 
 setup: .venv/installed
@@ -46,8 +46,9 @@ lint: setup
 	PYTHONPATH="$(CURDIR)/.mypy_cache/root" "$(BIN)/lint-imports" --no-cache --no-logo
 	cd .mypy_cache/root && "$(BIN)/mypy" --config-file ../../pyproject.toml $(PACKAGES:%=-p longcarry.%)
 
-test: lint
-	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup
+test: SELECTION = -m "not thorough"
+test test-all: lint
+	"$(BIN)/pytest" --quiet --numprocesses auto --maxprocesses 8 --dist loadgroup $(SELECTION)
 
 # A part of each package's tests, for under two minutes on two cores. It has the four guarantees, the golden values, the
 # released formats, and real runs on two ranks. It leaves out half precision, compilation, faults and SLURM.

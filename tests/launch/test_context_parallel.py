@@ -20,6 +20,7 @@ from tests.launch.plain import summed_loss
 from tests.launch.ranks import column, on_ranks, train, try_to_train
 from tests.launch.test_layouts import CURVES, assert_as_one_plain_process, rewind
 from tests.launch.test_own_memory import EXAMPLE, edited, using
+from tests.marks import thorough
 
 CHUNK = 3  # the window of 8 reaches over three ranks, and the two sinks can lie on two
 # One document, and others that end with a piece, in mid-piece, at every token, and in the next round.
@@ -66,7 +67,7 @@ def in_a_ring(config_file, ranks, rounds, *options):
     return load_config(str(config_file), [*layout, "train.carry=exact", *READ_FROM_ADAM, *options])
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("ranks", [thorough(2), 3, thorough(4)])
 def test_a_ring_gives_the_uncut_gradient_at_each_stage(config_file, ranks):
     configs = [in_a_ring(config_file, ranks, 3, f"train.zero={zero}") for zero in (1, 2, 3)]
     configs.append(in_a_ring(config_file, ranks, 1, "train.zero=3", "train.activation_checkpointing=true"))
@@ -112,8 +113,8 @@ def test_a_nan_does_not_cross_a_start_on_another_rank(config_file):
     [
         (2, "data.lanes=1 train.zero=2"),  # whole chunks, between which the gradient stops
         (4, "data.lanes=2 train.carry=none data.chunks_per_step=1 train.zero=3"),  # two rings, on halves of a chunk
-        (3, "data.lanes=2 data.chunk=12 train.carry=exact data.ramp=[[2,1]] train.frozen_steps=2"),  # on thirds
-        (4, "train.context_parallel=2 train.carry=exact optimizer.name=muon train.micro_batch=auto"),
+        thorough(3, "data.lanes=2 data.chunk=12 train.carry=exact data.ramp=[[2,1]] train.frozen_steps=2"),  # on thirds
+        thorough(4, "train.context_parallel=2 train.carry=exact optimizer.name=muon train.micro_batch=auto"),
     ],
 )
 def test_a_run_in_rings_trains_as_one_plain_process(config_file, tmp_path, ranks, options):

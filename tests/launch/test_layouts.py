@@ -11,6 +11,7 @@ from longcarry.configs.load import load_config
 from longcarry.kernels.checks import relative_error
 from tests.launch.plain import saved_tensors, train_plainly
 from tests.launch.ranks import column, train
+from tests.marks import thorough
 
 CURVES = ("loss", "grad_norm", "lr", "tokens", "val_loss", "val_tokens", "dsrn/c_norm/1", "moda/linear_blend/0")
 
@@ -35,7 +36,7 @@ def rewind(run_dir, copy):
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
-@pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 2), (2, 3), (3, 1)])
+@pytest.mark.parametrize(("ranks", "micro_batch"), [(1, 2), (2, 3), thorough(3, 1)])
 def test_every_layout_trains_as_one_plain_process(config_file, tmp_path, ranks, zero, micro_batch):
     lines = train(config_file, tmp_path, f"train.zero={zero}", f"train.micro_batch={micro_batch}", ranks=ranks)
     assert_as_one_plain_process(tmp_path, lines)
@@ -47,15 +48,15 @@ def test_every_layout_trains_as_one_plain_process(config_file, tmp_path, ranks, 
         "train.zero=1 train.offload_optimizer=true",
         "train.zero=2 train.offload_optimizer=true optimizer.clip=null",
         "train.zero=3 train.offload_optimizer=true model.tie_word_embeddings=false",
-        "train.zero=3 train.activation_checkpointing=true",
+        thorough("train.zero=3 train.activation_checkpointing=true"),
         "train.zero=3 train.carry=exact model.sinks=0",
         "train.zero=2 train.activation_checkpointing=true train.carry=none",
         "train.zero=1 model.dsrn=null model.moda=null model.sinks=0 optimizer.schedule=wsd",
         "train.zero=1 optimizer.name=muon data.ramp=[[2,1]] train.micro_batch=auto",
         "train.zero=2 optimizer.name=muon train.offload_optimizer=true train.frozen_steps=2",
         "train.zero=3 optimizer.name=muon train.frozen_steps=3 train.carry=exact data.ramp=[[1,1]]",
-        "train.zero=3 train.frozen_steps=2 train.activation_checkpointing=true optimizer.backbone_lr=0.005",
-        "train.zero=3 train.micro_batch=auto train.frozen_steps=2",
+        thorough("train.zero=3 train.frozen_steps=2 train.activation_checkpointing=true optimizer.backbone_lr=0.005"),
+        thorough("train.zero=3 train.micro_batch=auto train.frozen_steps=2"),
         "train.zero=1 train.frozen_steps=4 optimizer.backbone_warmup_steps=0 model.tie_word_embeddings=false",
     ],
 )
@@ -70,6 +71,7 @@ def test_compiled_blocks_under_zero_3_train_as_one_plain_process(config_file, tm
     assert_as_one_plain_process(tmp_path, train(config_file, tmp_path, *options, ranks=2))
 
 
+@pytest.mark.thorough
 def test_a_restart_on_any_other_layout_changes_nothing(config_file, tmp_path_factory):
     @settings(max_examples=4)
     @given(layouts, layouts, st.integers(3, 7), st.integers(0, 99))
@@ -89,7 +91,7 @@ def test_a_restart_on_any_other_layout_changes_nothing(config_file, tmp_path_fac
 
 @pytest.mark.parametrize(
     ("zero", "precision", "offload"),
-    [(1, "bf16", False), (2, "fp32", False), (2, "bf16", True), (3, "bf16", False), (3, "fp32", True)],
+    [(1, "bf16", False), thorough(2, "fp32", False), (2, "bf16", True), (3, "bf16", False), thorough(3, "fp32", True)],
 )
 def test_a_restart_on_the_same_layout_is_exact_to_the_bit(config_file, tmp_path, zero, precision, offload):
     options = [f"train.zero={zero}", f"train.precision={precision}", f"train.offload_optimizer={offload}"]

@@ -12,6 +12,7 @@ from longcarry.launch.optim.muon import iteration_dtype, orthogonalised
 from tests.launch.plain import newton_schulz
 from tests.launch.ranks import on_ranks
 from tests.launch.test_engine import random_rows, started, whole
+from tests.marks import thorough
 
 GPU_DTYPE = iteration_dtype(torch.bfloat16, torch.device("cuda"))
 SPECTRA = {
@@ -92,7 +93,7 @@ ODD += ["model.intermediate_size=37", "model.dsrn.state_dim=7", "model.num_hidde
 @pytest.mark.parametrize("zero", [1, 2, 3])
 @pytest.mark.parametrize(
     ("ranks", "precision", "offload", "stack_values"),
-    [(1, "bf16", False, 1400), (3, "bf16", False, 2**27), (2, "bf16", True, 1), (4, "fp32", False, 1)],
+    [(1, "bf16", False, 1400), (3, "bf16", False, 2**27), (2, "bf16", True, 1), thorough(4, "fp32", False, 1)],
 )
 def test_every_matrix_gets_its_own_update_of_the_clipped_gradient(
     config_file, zero, ranks, precision, offload, stack_values

@@ -65,6 +65,7 @@ def _train_counting_launches(arguments):
     return launched
 
 
+@pytest.mark.thorough
 def test_the_trainer_steps_through_the_triton_kernels_as_through_the_portable_ones(config_file, tmp_path):
     options = ["data.lanes=2", "data.chunks_per_step=1", "train.steps=3", "data.validation=null", "train.zero=2"]
     job = launch(

@@ -104,6 +104,7 @@ def test_each_gpu_gets_a_rank_and_each_rank_its_cpus(cluster, folder, request_, 
     assert sorted(log(folder, job).splitlines()) == [f"{task}|127.0.0.1 loaded longcarry train tiny" for task in tasks]
 
 
+@pytest.mark.thorough
 def test_one_job_lives_through_its_time_limit_a_forced_requeue_preemption_and_a_dead_node(cluster, config_file, folder):
     """The run is endless, so that it cannot finish before the last fault, however fast the machine is."""
     options = ["train.steps=1e5", "eval.every=40", "checkpoint.every=30"]
@@ -164,6 +165,7 @@ def test_the_time_limits_own_warning_requeues(cluster, config_file, folder):
     assert "and saved step" in log(folder, job) and "requeueing, before the time limit" in log(folder, job)
 
 
+@pytest.mark.thorough
 def test_a_job_with_a_time_limit_of_one_minute_is_warned_and_requeued(cluster, folder):
     """The warning comes after half of the time. The ranks are stand-ins, because real ones might still be starting."""
     rank = 'trap "echo saved; exit 0" USR1; while :; do sleep 1 & wait; done'  # the signal may end `sleep` first
@@ -172,6 +174,7 @@ def test_a_job_with_a_time_limit_of_one_minute_is_warned_and_requeued(cluster, f
     assert log(folder, job).count("saved") == 2 and "requeueing, before the time limit" in log(folder, job)
 
 
+@pytest.mark.thorough
 def test_ranks_that_hang_through_the_warning_are_requeued_before_the_time_limit(cluster, folder):
     rank = 'trap "" USR1; echo "longcarry-report: started 0 alpha 5" >&2; sleep 600'
     job = submit_stand_ins(cluster, folder, rank, "--time=1")
