@@ -5,6 +5,7 @@ import json
 import pytest
 
 from longcarry.configs.load import load_config
+from longcarry.launch.engine.settings import MAX_BUCKET
 from longcarry.launch.plan.choice import choose_layout
 from longcarry.launch.plan.cluster import GB, GIB, Cluster
 from longcarry.launch.plan.collectives import step_collectives
@@ -167,4 +168,5 @@ def test_without_recomputation_zero_3_holds_all_the_gathered_weights():
     def activations(keys):
         return peak_memory(work(LARGE, 64, f"train.activation_checkpointing=false {keys}"))["activations"]
 
-    assert activations("train.zero=3") - activations("train.zero=1") == pytest.approx(2 * work(LARGE, 64).values)
+    weights_and_a_bucket = 2 * work(LARGE, 64).values + 4 * MAX_BUCKET
+    assert activations("train.zero=3") - activations("train.zero=1") == pytest.approx(weights_and_a_bucket)
