@@ -3,12 +3,16 @@
 The counts follow what torch saves for the backward pass. `make cuda-check` holds them to the CUDA allocator's peak.
 """
 
+import math
+from typing import Any
+
 from longcarry.configs.schema import Config
 from longcarry.kernels.loss import TILE
 from longcarry.launch.engine.settings import deepspeed_config
 from longcarry.launch.plan.work import Work
 from longcarry.model.memories import memories_of
-from longcarry.model.memory import InjectedMemory
+from longcarry.model.memory import InjectedMemory, Memory
+from longcarry.model.moda import LinearPath
 
 LIBRARY_WORKSPACES = 48 * 2**20  # cuBLAS's
 
@@ -22,6 +26,8 @@ def activations(work: Work) -> float:
     for memory in memories_of(model):
         for index in memory.layers():
             values = memory.saved_values(index, work.width, _is_compiled(config))
+            if work.gradient_crosses_ranks:
+                values += _for_summaries(work, memory)
             if isinstance(memory, InjectedMemory):
                 blocks.append(values)
             else:  # it lies inside the layer
@@ -38,6 +44,14 @@ def activations(work: Work) -> float:
         saved += sum(blocks)
     passing = max(_loss(work), by_value * in_backward)
     return by_value * saved + passing + _gathered_weights(work) + LIBRARY_WORKSPACES
+
+
+def _for_summaries(work: Work, memory: Memory[Any]) -> float:
+    """The further values that a memory saves for each token in a ring."""
+    if isinstance(memory, LinearPath):  # its keys and values in fp32
+        model = work.config.model
+        return 2 * model.num_key_value_heads * model.head_dim * 4 / work.width
+    return sum(map(math.prod, memory.state_shapes().values()))  # the states of a second scan
 
 
 def _is_compiled(config: Config) -> bool:
