@@ -96,19 +96,6 @@ def start(s3, *arguments, ranks=1, hold=None):
     return Running(ranks, _train, arguments, s3.environment, hold)
 
 
-@pytest.fixture
-def verdict(config_file, capsys):
-    def of(run_dir, *keys):
-        try:
-            with mock.patch("longcarry.launch.checking.audit", return_value={}):
-                main(["check", str(config_file), f"run_dir={run_dir}", *keys])
-        except SystemExit as refusal:
-            return refusal.code
-        return capsys.readouterr().out.partition("verdict: ")[2]
-
-    return of
-
-
 @pytest.fixture(scope="module")
 def original(config_file, tmp_path_factory):
     """A finished run in `main`, and its copy in `copy`."""

@@ -35,19 +35,6 @@ def run(original, tmp_path):
     return shutil.copytree(original, tmp_path / "run")
 
 
-@pytest.fixture
-def verdict(config_file, capsys):
-    def of(run_dir, *keys, config=config_file):
-        try:
-            with mock.patch("longcarry.model.audit.audit", return_value={}):
-                main(["check", str(config), f"run_dir={run_dir}", *keys])
-        except SystemExit as refusal:
-            return refusal.code
-        return capsys.readouterr().out.partition("verdict: ")[2]
-
-    return of
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
