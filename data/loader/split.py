@@ -29,6 +29,10 @@ class Split(NamedTuple):
     def begins_a_chunk(self) -> bool:
         return self.place % self.pieces == 0
 
+    def stops_gradient(self, carry: str) -> bool:
+        """Whether the borders between the ring's ranks are cuts that `train.carry` lets no gradient cross."""
+        return carry != "exact" and self.pieces == 1
+
     def length(self, chunk: int) -> int:
         """The tokens of a rank's piece, which is the sequence length of its passes."""
         return chunk // self.pieces
@@ -62,7 +66,7 @@ def _fault(config: Config, size: int, ranks: int) -> str | None:
         return f"it must divide the {ranks} ranks"
     if ranks // size > data.lanes:
         return f"data.lanes={data.lanes} cannot feed {ranks // size} rings; raise either key"
-    pieces = size // _chunks_in_a_round(config, size)
+    pieces = Split(size, chunks=_chunks_in_a_round(config, size)).pieces
     multiple = pieces * FP8_MULTIPLE if config.train.fp8 else pieces
     if data.chunk % multiple:
         return f"data.chunks_per_step must be a multiple of {size}, or data.chunk a multiple of {multiple}"

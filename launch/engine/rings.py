@@ -15,7 +15,7 @@ def join_ring(config: Config, ranks: Ranks) -> Ring | None:
     split = split_of(config, ranks.rank, ranks.size)
     if split.ranks == 1:
         return None
-    detaches = config.train.carry != "exact" and split.pieces == 1
+    detaches = split.stops_gradient(config.train.carry)
     return ring_of(_own_group(split.ranks, ranks), ranks.device, detaches)
 
 

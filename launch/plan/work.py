@@ -56,8 +56,7 @@ class Work(NamedTuple):
     def gradient_crosses_ranks(self) -> bool:
         """Under context parallelism it does, unless every border in the ring is a cut that stops it."""
         split = self.layout.split
-        is_stopped = self.config.train.carry != "exact" and split.chunks == split.ranks
-        return split.ranks > 1 and not is_stopped
+        return split.ranks > 1 and not split.stops_gradient(self.config.train.carry)
 
     @property
     def learning(self) -> list[Parameter]:
